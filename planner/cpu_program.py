@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from ust.codegen.cpu import launch
-from ust.codegen.expression import Access, Apply, Assignment, Sum
+from ust.codegen.expression import Access, Apply, Assignment, Reduce
 from ust.codegen.lowering.reduction import writes_once
 from ust.codegen.schedule import Schedule
 from ust.codegen.stages import Place, Stage
@@ -135,7 +135,7 @@ class CpuProgram(Program):
         self._places["window"] = _shifted(self._places[output.operand], array, corner)
         total, parts = (
             Access("window", output.indices),
-            Sum(Access("copies", (_COPY, *output.indices))),
+            Reduce(Access("copies", (_COPY, *output.indices)), (_COPY,)),
         )
         self._dense(
             Assignment(total, Apply("add", (total, parts)), dtype),

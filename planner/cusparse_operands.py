@@ -25,8 +25,8 @@ def require_version(version: Version, least: Version, what: str, name: str = "cu
 
 def roles(problem: Problem, accesses: dict[str, Access]) -> tuple[Dimension, Dimension]:
     """The index of A that the output keeps, and the one that is summed over."""
-    total, sparse, x = problem.assignment.sum, accesses.get("A"), accesses.get("x")
-    if not (total and sparse and x) or total.term not in (
+    (total,), sparse, x = problem.assignment.reductions, accesses.get("A"), accesses.get("x")
+    if not (sparse and x) or total.value not in (
         Apply("mul", (sparse, x)),
         Apply("mul", (x, sparse)),
     ):

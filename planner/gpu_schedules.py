@@ -257,8 +257,8 @@ def _by_shares(problem: Problem, vector: Dimension | None) -> Choice:
 def _tiled(problem: Problem, vector: Dimension) -> Choice | None:
     """Blocks large enough for tensor cores, times enough columns."""
     format, rows = problem.sparse.format, problem.block_rows
-    assert problem.assignment.sum is not None
-    types = {problem.types[access.operand].val.dtype for access in accesses(problem.assignment.sum)}
+    (sum,) = problem.assignment.reductions
+    types = {problem.types[access.operand].val.dtype for access in accesses(sum)}
     if rows is None or len(problem.axes) != format.tail + 2 or problem.length(vector) < 16:
         return None
     (depth,) = set(problem.axes[-2:]) - {rows}

@@ -49,12 +49,14 @@ class Program(ABC):
         self._places = {name: Place(name) for name in inputs}
         assignment = problem.assignment
         for access, pack in strategy.packed.items():
-            value = substitute(assignment.value, access, self._pack(access, pack))
+            value = substitute(assignment.value, {access: self._pack(access, pack)})
             assignment = replace(assignment, value=value)
-        if strategy.staged and assignment.sum:
+        if strategy.staged and assignment.reductions:
             total = self._temporary("summed", assignment.output, assignment.dtype)
-            self._contract(Assignment(total, assignment.sum, assignment.dtype))
-            finish = replace(assignment, value=substitute(assignment.value, assignment.sum, total))
+            self._contract(Assignment(total, assignment.reductions[0], assignment.dtype))
+            finish = replace(
+                assignment, value=substitute(assignment.value, {assignment.reductions[0]: total})
+            )
             self._dense(finish, f"the sum is formed apart, since {strategy.staged}")
         else:
             self._contract(assignment)

@@ -54,7 +54,7 @@ def choose(
     problem: Problem, target: Target, earlier: Strategy | None = None, deterministic: bool = False
 ) -> Strategy:
     """The loops of an `earlier` strategy are kept if they run over the same indices."""
-    strategy, sum = earlier, problem.assignment.sum
+    strategy, sum = earlier, next(iter(problem.assignment.reductions), None)
     if strategy is None or strategy.indices != (problem.driver, problem.assignment.output):
         strategy = _loops(problem, target, deterministic)
     if problem.driver is None or sum is None:
@@ -125,7 +125,7 @@ def _why_stage(problem: Problem, strategy: Strategy) -> str | None:
     )
     if ragged and _fills_a_vector(problem, strategy) and problem.reuse(output) > _WORTH_PADDING:
         return "rows that are added to again and again should not share a vector"
-    if assignment.value != assignment.sum:
+    if [assignment.value] != assignment.reductions:
         return "it is scaled only once it is complete"
     if problem.storages[output.operand].val.dtype != assignment.dtype:
         return f"it is kept in {assignment.dtype} until it is complete"

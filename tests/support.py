@@ -203,10 +203,10 @@ def interpreting(stages, inputs, brief):
         given = dict(zip(inputs, memories))
         for stage in stages:
             for task in reversed(range(stage.tasks)):
-                arguments = {}
+                arguments, scalars = {}, {**stage.scalars, "thread": task % stage.threads}
                 for parameter in stage.kernel.parameters:
                     is_buffer = isinstance(parameter, Buffer)
-                    value = (stage.buffers if is_buffer else stage.scalars)[parameter.name]
+                    value = (stage.buffers if is_buffer else scalars)[parameter.name]
                     value = value[task] if isinstance(value, list) else value
                     if is_buffer:
                         array = (

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ust.codegen.expression import Access, Apply, Assignment, Expression, Sum
+from ust.codegen.expression import Access, Apply, Assignment, Expression, Reduce
 from ust.codegen.lowering.reduction import ALARM
 from ust.formats.dtypes import FLOAT16, Array, DType, accumulator_type, is_bfloat16, value_type
 from ust.formats.storage import Storage
@@ -141,7 +141,8 @@ def product(
         )
     check_output(out, shape)
     operands, result = (Access("A", ours), Access("x", kept)), Access("out", output)
-    value: Expression = Sum(Apply("mul", operands if on_left else operands[::-1]))
+    term = Apply("mul", operands if on_left else operands[::-1])
+    value: Expression = Reduce(term, tuple(index for index in term.free if index not in output))
     if options.alpha:
         value = Apply("mul", (Access("alpha", immediate=True), value))
     if options.beta:

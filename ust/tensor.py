@@ -20,17 +20,17 @@ from ust.planner import conversion
 
 from .interop import View
 from .interop.transfers import as_device, moved
+from .methods import Algebra
 from .products import as_dtype
 
 if TYPE_CHECKING:
     import torch
 
 
-class Tensor:
+class Tensor(Algebra):
     """Values in a format. Make one with `ust.asarray`, `ust.from_coords` or `ust.from_levels`."""
 
     __slots__ = ("__weakref__", "_transposes", "_view")
-    __array_ufunc__ = None  # so that `ndarray @ tensor` comes to `__rmatmul__`
 
     def __init__(self, view: View) -> None:
         if not isinstance(view, View):
@@ -237,18 +237,6 @@ class Tensor:
 
     def __rmatmul__(self, other: Any) -> Any:
         return operations.matmul(other, self)
-
-    def __add__(self, other: Any) -> Any:
-        return operations.add(self, other)
-
-    def __radd__(self, other: Any) -> Any:
-        return operations.add(other, self)
-
-    def __sub__(self, other: Any) -> Any:
-        return operations.subtract(self, other)
-
-    def __rsub__(self, other: Any) -> Any:
-        return operations.subtract(other, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from .state import flatten, unflatten

@@ -10,7 +10,7 @@ import numpy as np
 
 from ust.formats.dtypes import Array
 
-from ..kernel.nodes import Buffer, Kernel
+from ..kernel.nodes import THREAD, Buffer, Kernel
 from ..stages import PerTask, Stage
 from ..target import host
 from . import jit, runtime
@@ -75,9 +75,8 @@ class _Compiled(NamedTuple):
 def _compiled(kernel: Kernel) -> _Compiled:
     library = _loaded(kernel.name, kernel_module(kernel))
     buffers = [each.name for each in kernel.parameters if isinstance(each, Buffer)]
-    return _Compiled(
-        library[ENTRY], buffers, [each.name for each in kernel.parameters[len(buffers) :]], library
-    )
+    scalars = [each.name for each in kernel.parameters[len(buffers) :] if each != THREAD]
+    return _Compiled(library[ENTRY], buffers, scalars, library)
 
 
 @lru_cache(maxsize=1024)

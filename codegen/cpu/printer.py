@@ -10,6 +10,7 @@ from ..kernel.algebra import cast, lane, load
 from ..kernel.nodes import (
     INDEX,
     ONE,
+    THREAD,
     TRUE,
     Assign,
     Block,
@@ -25,6 +26,7 @@ from ..kernel.nodes import (
     Kernel,
     Lane,
     LaneCount,
+    LaneRun,
     LaneScan,
     LaneSum,
     Load,
@@ -53,7 +55,7 @@ ENTRY = "task"
 
 
 def kernel_module(kernel: Kernel) -> str:
-    """A module whose entry takes one task's row of arguments, and the addresses of the memories.
+    """A module whose entry takes a task's row of arguments, the memories, and the thread.
 
     In the row, a scalar is one word. A buffer is two: its memory's number, and an offset.
     """
@@ -70,9 +72,9 @@ def kernel_module(kernel: Kernel) -> str:
             start = element(f"[{parameter.dtype.itemsize} x i8]", memory, next(words))
             arguments.append(f"ptr {start}")
         else:
-            arguments.append(f"i64 {next(words)}")
+            arguments.append(f"i64 {'%thread' if parameter == THREAD else next(words)}")
     entry.emit(f"call i64 @{kernel.name}({', '.join(arguments)})")
-    head = f"define void @{ENTRY}(ptr %row, ptr %memories) #0 {{"
+    head = f"define void @{ENTRY}(ptr %row, ptr %memories, i64 %thread) #0 {{"
     return module([kernel], "\n".join([head, *entry.lines, "  ret void", "}"]))
 
 
@@ -197,6 +199,8 @@ class _Function(Instructions):
                 )
             case Lane(value, number):
                 return self.pick(self.evaluate(value), [number])
+            case LaneRun(value, first):
+                return self.pick(self.evaluate(value), range(first, first + type.lanes))
             case Packed(base, mask):
                 return self.evaluate(base - 1 + LaneScan(cast(mask, INT64), type=type))
             case LaneScan(value):

@@ -210,7 +210,7 @@ def work(native: Native, job: Expr, thread: Expr) -> None:
             native.assign(task, native.call("fetch_add", cursor, 1))
             with native.when(task < stop):
                 arguments = stage + (STAGE_WORDS + task * width) * WORD
-                native.call("invoke", function, arguments, memories, 0, 0, 0)
+                native.call("invoke", function, arguments, memories, thread, 0, 0)
             native.assign(task, task + 1)
 
 

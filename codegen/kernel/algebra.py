@@ -23,6 +23,7 @@ from .nodes import (
     Expr,
     Lane,
     LaneCount,
+    LaneRun,
     LaneSum,
     Load,
     Op,
@@ -81,6 +82,11 @@ def select(condition: Expr, chosen: Any, otherwise: Any) -> Expr:
 
 def lane(value: Expr, number: int) -> Expr:
     return Lane(value, number, type=Type(value.type.dtype))
+
+
+def halves(value: Expr) -> tuple[Expr, Expr]:
+    half = value.type._replace(lanes=value.type.lanes // 2)
+    return LaneRun(value, 0, type=half), LaneRun(value, half.lanes, type=half)
 
 
 def lane_sum(value: Expr) -> Expr:

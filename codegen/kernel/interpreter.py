@@ -24,6 +24,7 @@ from .nodes import (
     Kernel,
     Lane,
     LaneCount,
+    LaneRun,
     LaneScan,
     LaneSum,
     Load,
@@ -135,6 +136,8 @@ class _Machine:
                 )
             case Lane(value, number):
                 return self.evaluate(value)[number]
+            case LaneRun(value, first):
+                return self.evaluate(value)[first : first + expression.type.lanes]
             case Packed(base, mask):
                 return self.evaluate(base) + self.evaluate(mask).cumsum() - 1
             case LaneScan(value):

@@ -121,6 +121,14 @@ class Lane(Expr):
 
 
 @dataclass(frozen=True)
+class LaneRun(Expr):
+    """Neighbouring lanes of a vector, from `first`. Only a CPU has it."""
+
+    value: Expr
+    first: int
+
+
+@dataclass(frozen=True)
 class LaneSum(Expr):
     """The sum of a vector's lanes, in an order that depends only on the target."""
 
@@ -240,6 +248,8 @@ class Kernel:
 
 
 TRUE, FALSE = Const(True, type=Type(BOOL)), Const(False, type=Type(BOOL))
+# A scalar that the launcher supplies: no two tasks that run at once have the same.
+THREAD = Var("thread", type=INDEX)
 ZERO, ONE = Const(0, type=INDEX), Const(1, type=INDEX)
 
 

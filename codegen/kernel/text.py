@@ -18,6 +18,7 @@ from .nodes import (
     Kernel,
     Lane,
     LaneCount,
+    LaneRun,
     LaneScan,
     LaneSum,
     Load,
@@ -106,6 +107,8 @@ def _text(expression: Expr, nested: bool = False) -> str:
             return f"ramp{expression.type.lanes}({_text(base)}, {_text(stride)})"
         case Lane(value, number):
             return f"{_text(value, True)}.{number}"
+        case LaneRun(value, first):
+            return f"{_text(value, True)}.{first}:{first + expression.type.lanes}"
         case Packed(base, mask):
             return f"packed({_text(base)}, {_text(mask)})"
         case LaneScan(value):

@@ -15,7 +15,7 @@ from ust.formats.dtypes import BOOL, DType
 from ust.formats.inverse import Form, invert
 from ust.formats.levels import Coded
 
-from ..expression import Access, Apply, Expression, Literal, Sum
+from ..expression import Access, Apply, Expression, Literal, Reduce
 from ..kernel.algebra import apply, cast, constant, lane, load, ramp
 from ..kernel.builder import KernelBuilder, parameter
 from ..kernel.nodes import ONE, TRUE, ZERO, Expr, Ramp
@@ -80,8 +80,9 @@ class Nest:
             case Apply(operator, operands):
                 values = (self.evaluate(each, point, dtype, total) for each in operands)
                 return apply(operator, *values)
-            case Sum():
+            case Reduce():
                 return total
+        raise TypeError(expression)
 
     def bounds(self, names: tuple[str, str]) -> tuple[Expr, Expr]:
         start, stop = (self.computed.get(name, parameter(name)) for name in names)

@@ -36,7 +36,7 @@ def lower_dense(
     nest = Nest(builder, schedule, drivers, operands)
     for _ in shares(nest):
         _Reduction(nest, assignment, types).emit()
-    return builder.finish("contract" if assignment.sum else "map", schedule.group)
+    return builder.finish("contract" if assignment.reductions else "map", schedule.group)
 
 
 def writes_once(
@@ -76,7 +76,9 @@ class _Reduction:
         self.atomic = nest.schedule.atomic
         once = writes_once(assignment, types, nest.schedule) and not self.atomic
         self.revisits = not once and not self.atomic
-        if not once and (assignment.value != assignment.sum or self.output.val.dtype != self.dtype):
+        if not once and (
+            [assignment.value] != assignment.reductions or self.output.val.dtype != self.dtype
+        ):
             raise ScheduleError(f"loops that revisit {assignment.output} can only add a plain sum")
 
     def emit(self) -> None:
@@ -86,12 +88,12 @@ class _Reduction:
             self._store(point, self.nest.evaluate(self.assignment.value, point, self.dtype, total))
 
     def _totals(self) -> Iterator[tuple[Point, Expr]]:
-        sum = self.assignment.sum
+        sum = next(iter(self.assignment.reductions), None)
         if sum is not None and self.nest.schedule.tiled:
-            yield from tile_sums(self.nest, self.assignment, sum.term)
+            yield from tile_sums(self.nest, self.assignment, sum.value)
             return
         for points in self.nest.walk(self.outer):
-            yield from zip(points, self._sums(sum.term, points) if sum else [ZERO] * len(points))
+            yield from zip(points, self._sums(sum.value, points) if sum else [ZERO] * len(points))
 
     def _clear(self) -> None:
         # Innermost, the contiguous index: LLVM turns that loop into a memset.

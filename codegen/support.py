@@ -1,0 +1,70 @@
+"""Where an expression can be present, given which of its operands are sparse."""
+
+from collections.abc import Collection, Iterable, Sequence
+from itertools import product
+from typing import TypeAlias
+
+from ust.formats.axes import Dimension
+
+from .expression import Access, Apply, Expression, Reduce, Stored, Typed
+
+# Present where all the sources in at least one of these sets are. A source is a sparse operand, or
+# a reduction with a sparse result.
+Support: TypeAlias = frozenset[frozenset[Access | Reduce]]
+EVERYWHERE: Support = frozenset([frozenset()])
+
+# An absent factor or numerator gives zero even against NaN. The others keep zero by arithmetic.
+NEEDS_ALL = frozenset(["mul", "and"])
+NEEDS_FIRST = frozenset(["divide", "mask"])
+NEEDS_ANY = frozenset(
+    {"add", "sub", "or", "xor", "min", "max", "ne", "lt", "neg", "abs", "sign", "conj", "real"}
+    | {"imag", "sqrt", "cbrt", "expm1", "log1p", "sin", "tan", "sinh", "tanh", "asin", "atan"}
+    | {"asinh", "atanh", "erf", "floor", "ceil", "trunc", "rint"}
+)
+
+
+def support(expression: Expression, sparse: Collection[str]) -> Support:
+    """A mask's condition may be false at some of these points too."""
+    match expression:
+        case Access(operand) if operand in sparse:
+            return frozenset([frozenset([expression])])
+        case Reduce(term) if is_sparse(term, expression.free, sparse):
+            return frozenset([frozenset([expression])])
+        case Typed(value) | Stored(value):
+            return support(value, sparse)
+        case Apply(operator, operands) if operator in NEEDS_FIRST:
+            return support(operands[0], sparse)
+        case Apply(operator, operands) if operator in NEEDS_ALL:
+            choices = product(*(support(each, sparse) for each in operands))
+            return _minimal(frozenset().union(*choice) for choice in choices)
+        case Apply(operator, operands) if operator in NEEDS_ANY:
+            return _minimal(sources for each in operands for sources in support(each, sparse))
+    return EVERYWHERE
+
+
+def _minimal(alternatives: Iterable[frozenset[Access | Reduce]]) -> Support:
+    found = set(alternatives)
+    return frozenset(each for each in found if not any(other < each for other in found))
+
+
+def is_sparse(term: Expression, kept: Sequence[Dimension], sparse: Collection[str]) -> bool:
+    """Whether a result is sparse, once every index of `term` but those `kept` is reduced.
+
+    It is if a sparse operand survives whole, or if sparse operands alone tie two kept indices
+    together. So a row sum is dense, as is a sparse matrix times a dense one.
+    """
+    return all(_stays_sparse(term, sources, set(kept)) for sources in support(term, sparse))
+
+
+def _stays_sparse(
+    term: Expression, sources: frozenset[Access | Reduce], kept: set[Dimension]
+) -> bool:
+    groups: list[set[Dimension]] = []
+    for source in sources:
+        if source.free and kept.issuperset(source.free):
+            return True
+        linked = [group for group in groups if group.intersection(source.free)]
+        groups = [group for group in groups if group not in linked]
+        groups.append(set(source.free).union(*linked))
+    between_sparse = len(sources) > 1 and set(term.free) == set().union(*groups)
+    return any(len(group & kept) > (0 if between_sparse else 1) for group in groups)

@@ -1,0 +1,1 @@
+"""Search over whole programs: rewrites, symbolic schedules, pruning and verification."""

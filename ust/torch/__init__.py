@@ -1,0 +1,1 @@
+"""Sparse weights in PyTorch models."""
