@@ -22,7 +22,7 @@ def test_a_plan_explains_itself_and_compiles_nothing():
     tensor, x, _ = operands()
     before = ust.cache.info().compiled
     plan = ust.plan(ust.matmul, tensor, x)
-    for words in (str(tensor.format), "(30, 20)", "sum(A[i, j] * x[j, k])", "windows of `i`"):
+    for words in (str(tensor.format), "(30, 20)", "sum[j](A[i, j] * x[j, k])", "windows of `i`"):
         assert words in str(plan)
     assert "define " in plan.source
     assert "A_crd1" in plan.kernels
