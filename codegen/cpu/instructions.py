@@ -12,10 +12,13 @@ import numpy as np
 from ust.formats.dtypes import BOOL, FLOAT32, INT64, DType, is_bfloat16, is_half
 
 from ..kernel.nodes import Type
+from ..kernel.operators import COMPARISONS, OPERATORS, real_type
 
 UINT8, UINT16, UINT32 = map(np.dtype, ("uint8", "uint16", "uint32"))
 _FLOATS = {4: "float", 8: "double"}
-_PREDICATES = {"lt": "slt", "le": "sle", "eq": "eq", "ne": "ne"}
+_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "divide": "div"}
+_INTRINSICS = {name: name for name in ("fma", "sqrt", "copysign", "floor", "ceil", "trunc", "rint")}
+_INTRINSICS |= {"abs": "fabs", "muladd": "fmuladd"}
 
 
 class Value(NamedTuple):
@@ -33,7 +36,7 @@ class Value(NamedTuple):
 def parts(type: Type) -> Type:
     """The type's real numbers."""
     if type.dtype.kind == "c":
-        return Type(np.dtype(f"f{type.dtype.itemsize // 2}"), 2 * type.lanes)
+        return Type(real_type(type.dtype), 2 * type.lanes)
     return type
 
 
@@ -68,7 +71,7 @@ def literal(type: Type, numbers: Sequence[Any]) -> Value:
         words = [f"0x{struct.pack('>d', part).hex()}" for part in values.view(dtype)]
     if lanes == 1:
         return Value(type, words[0])
-    if not values.any():
+    if not any(values.tobytes()):
         return Value(type, "zeroinitializer")
     return Value(type, f"<{', '.join(f'{element_name(dtype)} {word}' for word in words)}>")
 
@@ -170,30 +173,64 @@ class Instructions:
 
     def apply(self, operator: str, *operands: Value) -> Value:
         left, right, kind = operands[0], operands[-1], operands[0].type.dtype.kind
+        sign = "s" if kind == "i" else "u"
         match operator:
-            case "select":
+            case "select" | "rarely":
                 return self.select(*operands)
             case "mul" if kind == "c":
                 return self._complex_product(left, right)
-            case "add" | "sub" | "mul":
-                return self.binary("f" * (kind in "fc") + operator, left, right)
-            case "fma":
-                return self.intrinsic("fma", *operands)
+            case _ if operator in _ARITHMETIC:
+                return self.binary("f" * (kind in "fc") + _ARITHMETIC[operator], left, right)
+            case _ if operator in _INTRINSICS:
+                return self.intrinsic(_INTRINSICS[operator], *operands)
+            case _ if operator in COMPARISONS and kind == "f":
+                return self.binary(
+                    f"fcmp {'u' if operator == 'ne' else 'o'}{operator}", left, right
+                )
+            case _ if operator in COMPARISONS:
+                return self.binary(f"icmp {sign * (operator[0] == 'l')}{operator}", left, right)
+            case "and" | "or" | "xor" | "shl":
+                return self.binary(operator, left, right)
+            case "neg":
+                return Value(left.type, self.emit(f"fneg {left}"))
             case "min" | "max":
-                return self.intrinsic(f"s{operator}", *operands)
+                return self.intrinsic(sign + operator, *operands)
+            case "real" | "imag":
+                every = left.viewed(parts(left.type))
+                return self.pick(every, range(operator == "imag", every.type.lanes, 2))
+            case "complex":
+                return self._complex(left, right)
+            case "as_bits" | "from_bits":
+                return self.convert("bitcast", left, OPERATORS[operator].result(left.type.dtype))
             case "lowest_bit":
                 return self.intrinsic("cttz", left, "i1 true")
             case "shr":
-                return self.binary("ashr", left, right)
+                return self.binary("ashr" if kind == "i" else "lshr", left, right)
+            case "quotient":
+                return self.binary(f"{sign}div", left, right)
             case "div":
                 return self._floor_quotient(left, right)
             case "mod":
                 return self.binary(
                     "sub", left, self.binary("mul", self._floor_quotient(left, right), right)
                 )
-            case _ if operator in _PREDICATES:
-                return self.binary(f"icmp {_PREDICATES[operator]}", left, right)
-        return self.binary(operator, left, right)
+        return self._from_library(operator, *operands)
+
+    def _from_library(self, operator: str, *operands: Value) -> Value:
+        """The C library's function, a lane at a time."""
+        dtype, lanes = operands[0].type
+        function = {"power": "pow"}.get(operator, operator) + "f" * (dtype == FLOAT32)
+
+        def in_lane(n: int) -> Value:
+            scalars = (self.pick(each, [n]) if lanes > 1 else each for each in operands)
+            return Value(Type(dtype), self.call(element_name(dtype), function, *scalars))
+
+        return self.joined(list(map(in_lane, range(lanes))))
+
+    def _complex(self, real: Value, imaginary: Value) -> Value:
+        dtype, lanes = real.type
+        pairs = self.pick(real, (n // 2 + n % 2 * lanes for n in range(2 * lanes)), imaginary)
+        return pairs.viewed(Type(OPERATORS["complex"].result(dtype), lanes))
 
     def _floor_quotient(self, left: Value, divisor: Value) -> Value:
         """Divisors are positive, so a negative x gives the complement of ~x / divisor."""
@@ -239,6 +276,11 @@ class Instructions:
         word = self.emit(f"zext {bits} {self.emit(f'bitcast {mask} to {bits}')} to i64")
         return self.intrinsic("ctpop", Value(Type(INT64), word))
 
+    def any_lane(self, mask: Value) -> Value:
+        """Whether a lane is on, which is taken to be unlikely."""
+        some = self.binary("icmp ne", self.lane_count(mask), 0) if mask.type.lanes > 1 else mask
+        return self.intrinsic("expect", some, "i1 false")
+
     def cast(self, value: Value, dtype: DType) -> Value:
         source, lanes = value.type
         if source == dtype:
@@ -247,19 +289,21 @@ class Instructions:
             return self.cast(self._from_half(value), dtype)
         if is_half(dtype):
             return self._to_half(self.cast(value, FLOAT32), dtype)
+        if source.kind == dtype.kind == "c":
+            every = self.cast(value.viewed(parts(value.type)), real_type(dtype))
+            return every.viewed(Type(dtype, lanes))
         if source.kind == "c":
-            components = self.cast(value.viewed(parts(value.type)), parts(Type(dtype)).dtype)
-            if dtype == BOOL:
-                return self.binary(
-                    "or", *(self.pick(components, range(n, 2 * lanes, 2)) for n in (0, 1))
-                )
-            return components.viewed(Type(dtype, lanes))
+            real = self.cast(self.apply("real", value), dtype)
+            if dtype != BOOL:
+                return real
+            return self.binary("or", real, self.cast(self.apply("imag", value), dtype))
         if dtype.kind == "c":
-            real = self.cast(value, parts(Type(dtype)).dtype)
-            order = (n // 2 + n % 2 * lanes for n in range(2 * lanes))
-            return self.pick(real, order, literal(real.type, [0])).viewed(Type(dtype, lanes))
+            real = self.cast(value, real_type(dtype))
+            return self._complex(real, literal(real.type, [0]))
         if dtype == BOOL:
             return self.binary("fcmp une" if source.kind == "f" else "icmp ne", value, 0)
+        if source.kind == "f" and dtype.kind in "iu":
+            return self._saturated(value, dtype)
         if source.kind == "f":
             return self.convert(
                 "fpext" if dtype.itemsize > source.itemsize else "fptrunc", value, dtype
@@ -271,6 +315,21 @@ class Instructions:
         if dtype.itemsize < source.itemsize:
             return self.convert("trunc", value, dtype)
         return self.convert("sext" if source.kind == "i" else "zext", value, dtype)
+
+    def _saturated(self, value: Value, dtype: DType) -> Value:
+        """LLVM's own saturating conversion takes a vector apart."""
+        limits, whole = (
+            np.iinfo(dtype),
+            self.convert(f"fpto{'s' if dtype.kind == 'i' else 'u'}i", value, dtype),
+        )
+        for test, bound, end in (
+            ("ole", limits.min, limits.min),
+            ("oge", limits.max + 1, limits.max),
+            ("uno", 0, 0),
+        ):
+            beyond = self.binary(f"fcmp {test}", value, bound)
+            whole = self.select(beyond, literal(whole.type, [end]), whole)
+        return whole
 
     def _from_half(self, value: Value) -> Value:
         if is_bfloat16(value.type.dtype):

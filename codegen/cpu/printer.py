@@ -1,11 +1,14 @@
 """Kernels as LLVM IR."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from ust.formats.dtypes import BOOL, INT64
 
+from ..functions import PORTABLE, definition
 from ..kernel.algebra import cast, lane, load
 from ..kernel.nodes import (
     INDEX,
@@ -107,6 +110,8 @@ class _Function(Instructions):
         super().__init__()
         self.values: dict[str, Value] = {}
         self.definitions: dict[str, Expr] = {}
+        # Inside an operator's definition, the values of its parts so far, by their identity.
+        self.shared: ChainMap[int, Value] | None = None
         self.allocations = ["  %discarded = alloca [16 x i8], align 16"]
         self.block(kernel.body)
         parameters = (
@@ -134,21 +139,22 @@ class _Function(Instructions):
                 case For(variable, start, stop, step, body):
                     counter = Var(variable.name, mutable=True, type=INDEX)
                     self.allocate(counter, self.evaluate(start))
-                    with self.branch(variable.name, counter < stop, repeats=True):
+                    with self.branch(variable.name, partial(self.evaluate, counter < stop), True):
                         now = self.values[variable.name] = self.evaluate(counter)
                         self.block(body)
                         self.write(counter, Value(INDEX, self.emit(f"add nsw {now}, {step}")))
                 case While(condition, body) | If(condition, body):
-                    with self.branch("branch", condition, repeats=isinstance(statement, While)):
+                    test = partial(self.evaluate, condition)
+                    with self.branch("branch", test, repeats=isinstance(statement, While)):
                         self.block(body)
                 case _:
                     raise TypeError(f"a CPU has no {statement}")
 
     @contextmanager
-    def branch(self, hint: str, condition: Expr, repeats: bool) -> Iterator[None]:
+    def branch(self, hint: str, test: Callable[[], Value], repeats: bool) -> Iterator[None]:
         label = self.fresh(hint)
         self.lines += [f"  br label %{label}", f"{label}:"]
-        taken = self.evaluate(condition)
+        taken = test()
         self.lines += [f"  br {taken}, label %{label}.body, label %{label}.end", f"{label}.body:"]
         yield
         self.lines += [f"  br label %{label}{'' if repeats else '.end'}", f"{label}.end:"]
@@ -161,9 +167,37 @@ class _Function(Instructions):
         self.lines.append(f"  store {value}, ptr %{variable.name}")
 
     def evaluate(self, expression: Expr) -> Value:
+        if self.shared is None:
+            return self._evaluate(expression)
+        if id(expression) not in self.shared:
+            self.shared[id(expression)] = self._evaluate(expression)
+        return self.shared[id(expression)]
+
+    def operate(self, operator: str, *operands: Value) -> Value:
+        defined = definition(PORTABLE, operator, *operands[0].type)
+        if defined is None:
+            return self.apply(operator, *operands)
+        outer, self.shared = self.shared, ChainMap(dict(zip(map(id, defined.parameters), operands)))
+        result = self.evaluate(defined.value)
+        self.shared = outer
+        return result
+
+    def rarely(self, condition: Expr, unusual: Expr, usual: Expr) -> Value:
+        """A choice that computes `unusual` only when some lane needs it."""
+        chosen, common = self.evaluate(condition), self.evaluate(usual)
+        result = Var(self.fresh("choice"), mutable=True, type=usual.type)
+        self.allocate(result, common)
+        outer = self.shared
+        self.shared = outer and outer.new_child()
+        with self.branch("rarely", partial(self.any_lane, chosen), repeats=False):
+            self.write(result, self.select(chosen, self.evaluate(unusual), common))
+        self.shared = outer
+        return self._evaluate(result)
+
+    def _evaluate(self, expression: Expr) -> Value:
         type = expression.type
         match expression:
-            case Const(value):
+            case Const(value) | Broadcast(Const(value)):
                 return literal(type, [value])
             case Var(name, mutable=True):
                 return Value(type, self.emit(f"load {type_name(type)}, ptr %{name}"))
@@ -182,8 +216,10 @@ class _Function(Instructions):
                 return self.bits_as_mask(self.evaluate(word >> base), type.lanes)
             case Op("lt", (Ramp(base, Const(1)), Broadcast(stop))):
                 return self.first_lanes(self.evaluate(stop - base), type.lanes)
+            case Op("rarely", operands):
+                return self.rarely(*operands)
             case Op(operator, operands):
-                return self.apply(operator, *map(self.evaluate, operands))
+                return self.operate(operator, *map(self.evaluate, operands))
             case Cast(value):
                 return self.cast(self.evaluate(value), type.dtype)
             case Broadcast(Lane(vector, number)):

@@ -9,8 +9,18 @@ _PARTS = {
     "index_t": "typedef long long index_t;",
     "EACH": '#define EACH(count) _Pragma("unroll") for (int s = 0; s < count; ++s)',
     "DEVICE": "#define DEVICE __device__ __forceinline__",
-    "least": "DEVICE index_t least(index_t a, index_t b) { return a < b ? a : b; }",
-    "greatest": "DEVICE index_t greatest(index_t a, index_t b) { return a < b ? b : a; }",
+    "least": "template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }",
+    "greatest": "template <class T> DEVICE T greatest(T a, T b) { return a < b ? b : a; }",
+    "as_bits": """
+DEVICE int as_bits(float x) { return __float_as_uint(x); }
+DEVICE index_t as_bits(double x) { return __double_as_longlong(x); }""",
+    "from_bits": """
+DEVICE float from_bits(int bits) { return __uint_as_float(bits); }
+DEVICE double from_bits(index_t bits) { return __longlong_as_double(bits); }""",
+    "saturated": """
+template <class R, class T> DEVICE T saturated(R x, T low, T high) {
+  return x != x ? T(0) : x <= (R)low ? low : x >= (R)high ? high : (T)x;
+}""",
     "floor_div": """
 DEVICE index_t floor_div(index_t a, index_t b) { return a < 0 ? ~(~a / b) : a / b; }""",
     "floor_mod": """
@@ -24,7 +34,11 @@ template <class R> struct complex_t {
   DEVICE complex_t operator*(complex_t z) const {
     return {re * z.re - im * z.im, re * z.im + im * z.re};
   }
+  template <class S> DEVICE complex_t<S> as() const { return {(S)re, (S)im}; }
+  DEVICE bool nonzero() const { return re != 0 || im != 0; }
 };""",
+    "from_parts": """
+template <class R> DEVICE complex_t<R> from_parts(R re, R im) { return {re, im}; }""",
     "half_t": """
 struct half_t { unsigned short bits; };
 #ifdef __CUDACC_RTC__

@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from operator import itemgetter
 
-from ust.formats.dtypes import BOOL, FLOAT32, DType, is_half
-
 from ..kernel.nodes import (
     ONE,
     TRUE,
@@ -41,8 +39,8 @@ from ..kernel.nodes import (
     descendants,
     is_stable,
 )
-from ..kernel.text import SYMBOLS
 from .prelude import prelude
+from .scalars import Operations, cast, literal, type_name
 
 WARP = 32
 BLOCK = 128  # threads, unless a group needs more
@@ -51,31 +49,12 @@ TILE_WIDTH = 128  # the columns of a tile product, and the threads that share it
 # threads, the assembler spills.
 _RESIDENT = 1024
 
-_TYPES = {
-    "bool": "bool",
-    "int8": "signed char",
-    "int16": "short",
-    "int32": "int",
-    "int64": "index_t",
-    "uint8": "unsigned char",
-    "uint16": "unsigned short",
-    "uint32": "unsigned",
-    "uint64": "unsigned long long",
-    "float16": "half_t",
-    "bfloat16": "bfloat_t",
-    "float32": "float",
-    "float64": "double",
-    "complex64": "complex_t<float>",
-    "complex128": "complex_t<double>",
-}
-_WIDENING = ("add", "sub", "mul", "and", "or", "xor")  # C++ does these in at least 32 bits
-_FUNCTIONS = {"min": "least", "max": "greatest", "div": "floor_div", "mod": "floor_mod"}
-_FUNCTIONS |= {"lowest_bit": "lowest_bit"}
-
 
 def module(kernels: Sequence[Kernel]) -> str:
     """Each kernel is named by `entry`, with its number."""
-    code = "\n\n".join(_Function(kernel).text(entry(kernel, n)) for n, kernel in enumerate(kernels))
+    operations = Operations()
+    texts = [_Function(each, operations).text(entry(each, n)) for n, each in enumerate(kernels)]
+    code = "\n\n".join([*operations.functions.values(), *texts])
     return f"{prelude(code)}\n\n{code}\n"
 
 
@@ -83,13 +62,9 @@ def entry(kernel: Kernel, number: int = 0) -> str:
     return f"{kernel.name}{number}"
 
 
-def _type(dtype: DType) -> str:
-    return _TYPES[dtype.name]
-
-
 class _Function:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.group = kernel, kernel.group
+    def __init__(self, kernel: Kernel, operations: Operations) -> None:
+        self.kernel, self.group, self.operations = kernel, kernel.group, operations
         self.tiled = any(isinstance(node, TileProduct) for node in descendants(kernel.body))
         self.known: ChainMap[Expr, str] = ChainMap()  # what the lanes have exchanged already
         self.numbers = count(1)
@@ -176,7 +151,7 @@ class _Function:
         return f"EACH({self.slots(vector)}) {line}" if self.slots(vector) > 1 else line
 
     def define(self, variable: Var, value: Expr) -> list[str]:
-        name, declared = variable.name, f"{_type(variable.type.dtype)} {variable.name}"
+        name, declared = variable.name, f"{type_name(variable.type.dtype)} {variable.name}"
         if isinstance(value, LaneScan) and is_stable(value) and not variable.mutable:
             total = LaneSum(value.value, type=value.type._replace(lanes=1))
             self.known[total] = f"from_lane<{self.group}>({name}, {self.group - 1})"
@@ -198,7 +173,7 @@ class _Function:
 
     def store(self, store: Store) -> list[str]:
         buffer, index, mask = store.buffer, store.index, store.mask
-        type, place, value = _type(buffer.dtype), self.value(index), self.value(store.value)
+        type, place, value = type_name(buffer.dtype), self.value(index), self.value(store.value)
         if store.atomic and index.type.lanes == self.group > 1 and not isinstance(index, Ramp):
             arguments = f"{buffer.name}, {place}, {value}, {self.value(mask)}"
             return [f"segmented_add<{self.group}>({arguments});"]
@@ -230,20 +205,21 @@ class _Function:
     def tile(self, tile: Tile) -> str:
         parts = (tile.corner, tile.row_stride, tile.column_stride, tile.rows, tile.columns)
         fields = ", ".join(map(self.value, parts))
-        return f"tile_t<{_type(tile.buffer.dtype)}>{{{tile.buffer.name} + {fields}}}"
+        return f"tile_t<{type_name(tile.buffer.dtype)}>{{{tile.buffer.name} + {fields}}}"
 
     def value(self, expression: Expr, slot: str = "s") -> str:
         """This thread's part of a value: of a vector, the lane in one slot."""
         dtype = expression.type.dtype
         match expression:
             case Const(value):
-                return _literal(value, dtype)
+                return literal(value, dtype)
             case Var(name):
                 return f"{name}[{slot}]" if self.slots(expression) > 1 else name
             case Op(operator, operands):
-                return _operation(operator, dtype, [self.value(each, slot) for each in operands])
+                texts = [self.value(each, slot) for each in operands]
+                return self.operations.apply(operator, operands[-1].type.dtype, texts)
             case Cast(value):
-                return _cast(self.value(value, slot), value.type.dtype, dtype)
+                return cast(self.value(value, slot), value.type.dtype, dtype)
             case Broadcast(value):
                 return self.value(value)
             case Ramp(base, stride):
@@ -257,14 +233,14 @@ class _Function:
                 return self.across("lanes_on", mask)
             case LaneSum(value):
                 own = " + ".join(self.value(value, str(s)) for s in range(self.slots(value)))
-                return f"group_sum<{self.group}, {_type(dtype)}>({own})"
+                return f"group_sum<{self.group}, {type_name(dtype)}>({own})"
             case Load(buffer) if buffer.immediate:
                 return buffer.name
             case Load(buffer, index, mask):
                 element = f"{buffer.name}[{self.value(index, slot)}]"
                 if mask == TRUE:
                     return element
-                return f"({self.value(mask, slot)} ? {element} : {_literal(0, dtype)})"
+                return f"({self.value(mask, slot)} ? {element} : {literal(0, dtype)})"
         raise TypeError(f"a GPU has no {expression}")
 
     def lane_number(self, vector: Expr, slot: str) -> str:
@@ -278,43 +254,6 @@ def _parameter(parameter: Buffer | Var) -> str:
     if isinstance(parameter, Var):
         return f"index_t {parameter.name}"
     if parameter.immediate:
-        return f"{_type(parameter.dtype)} {parameter.name}"
+        return f"{type_name(parameter.dtype)} {parameter.name}"
     qualifier = "" if parameter.writable else "const "
-    return f"{qualifier}{_type(parameter.dtype)}* __restrict__ {parameter.name}"
-
-
-def _literal(value: complex, dtype: DType) -> str:
-    if dtype == BOOL:
-        return str(bool(value)).lower()
-    if dtype.name == "int64":
-        return "(-9223372036854775807LL - 1)" if value == -(2**63) else f"{value}LL"
-    if dtype.kind in "iu":
-        return f"({_type(dtype)}){value}"
-    return _cast(f"{float(value.real)!r}f", FLOAT32, dtype)
-
-
-def _operation(operator: str, dtype: DType, operands: list[str]) -> str:
-    if operator == "select":
-        return "({} ? {} : {})".format(*operands)
-    if operator not in SYMBOLS:
-        name = "fma" + "f" * (dtype == FLOAT32) if operator == "fma" else _FUNCTIONS[operator]
-        return f"{name}({', '.join(operands)})"
-    result = f"({operands[0]} {SYMBOLS[operator]} {operands[1]})"
-    narrow = dtype.kind in "biu" and dtype.itemsize < 4
-    return f"({_type(dtype)}){result}" if narrow and operator in _WIDENING else result
-
-
-def _cast(value: str, source: DType, dtype: DType) -> str:
-    if source == dtype:
-        return value
-    if is_half(source):
-        return _cast(f"widen({value})", FLOAT32, dtype)
-    if is_half(dtype):
-        return f"to_{_type(dtype)}({_cast(value, source, FLOAT32)})"
-    if source.kind == "c" and dtype == BOOL:
-        return f"(({value}).re != 0 || ({value}).im != 0)"
-    if dtype.kind == "c":
-        real = "float" if dtype.itemsize == 8 else "double"
-        parts = (f"({value}).re", f"({value}).im") if source.kind == "c" else (value, "0")
-        return f"{_type(dtype)}{{({real}){parts[0]}, ({real}){parts[1]}}}"
-    return f"({_type(dtype)}){value}"
+    return f"{qualifier}{type_name(parameter.dtype)}* __restrict__ {parameter.name}"

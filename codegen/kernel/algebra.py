@@ -4,14 +4,16 @@ Only integers and masks are simplified, so a kernel rounds exactly as its schedu
 arithmetic keeps a `Ramp` a ramp, which is how a vector access is known to be contiguous.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ust.formats.dtypes import BOOL, INT64, DType
 
 from .nodes import (
-    COMPARISONS,
     FALSE,
     ONE,
     TRUE,
@@ -30,8 +32,9 @@ from .nodes import (
     Ramp,
     Type,
 )
+from .operators import CHOICES, COMPARISONS, OPERATORS, converted
 
-_ON_BOOLEANS = {"add": "or", "mul": "and"}
+_ON_BOOLEANS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "xor", *COMPARISONS)},
     "div": operator.floordiv,
@@ -46,8 +49,23 @@ _COMMUTING = frozenset(["add", "mul", "and", "or"])
 
 
 def constant(value: Any, dtype: DType = INT64) -> Expr:
-    """`value` as an expression, if it is not one already."""
-    return value if isinstance(value, Expr) else Const(dtype.type(value).item(), type=Type(dtype))
+    """`value` as an expression, if it is not one already.
+
+    An infinity stands for the largest or the smallest value of an integer type or of bool.
+    """
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, int) and dtype.kind in "iu":
+        span = 1 << 8 * dtype.itemsize
+        lowest = -span // 2 if dtype.kind == "i" else 0
+        return Const((value - lowest) % span + lowest, type=Type(dtype))
+    if dtype == BOOL and value == -math.inf:
+        return FALSE
+    return _converted(value, dtype)
+
+
+def _converted(value: Any, dtype: DType) -> Const:
+    return Const(converted(np.asarray(value), dtype).item(), type=Type(dtype))
 
 
 def zero(type: Type) -> Expr:
@@ -68,16 +86,20 @@ def cast(value: Expr, dtype: DType) -> Expr:
     if value.type.dtype == dtype:
         return value
     if isinstance(value, Const):
-        return constant(value.value, dtype)
+        return _converted(value.value, dtype)
     return Cast(value, type=Type(dtype, value.type.lanes))
 
 
 def select(condition: Expr, chosen: Any, otherwise: Any) -> Expr:
+    return _choice("select", condition, chosen, otherwise)
+
+
+def _choice(name: str, condition: Expr, chosen: Any, otherwise: Any) -> Expr:
     chosen, otherwise = _expressions(chosen, otherwise)
     if isinstance(condition, Const):
         return chosen if condition.value else otherwise
     operands = _widened(condition, chosen, otherwise)
-    return Op("select", operands, type=operands[1].type)
+    return Op(name, operands, type=operands[1].type)
 
 
 def lane(value: Expr, number: int) -> Expr:
@@ -109,6 +131,8 @@ def access_mask(index: Expr, mask: Expr) -> Expr:
 
 
 def apply(name: str, *arguments: Any) -> Expr:
+    if name in CHOICES:
+        return _choice(name, *arguments)
     operands = _expressions(*arguments)
     dtype = operands[0].type.dtype
     if dtype == BOOL:
@@ -118,9 +142,7 @@ def apply(name: str, *arguments: Any) -> Expr:
         if simpler is not None:
             return simpler
     operands = _widened(*operands)
-    return Op(
-        name, operands, type=Type(BOOL if name in COMPARISONS else dtype, operands[0].type.lanes)
-    )
+    return Op(name, operands, type=Type(OPERATORS[name].result(dtype), operands[0].type.lanes))
 
 
 def _simplified(name: str, left: Expr, right: Expr) -> Expr | None:

@@ -1,13 +1,9 @@
 """Scopes and types. Every kernel passes here before a printer sees it."""
 
-from ust.formats.dtypes import BOOL, INT64, is_half
+from ust.formats.dtypes import BOOL, INT64
 
 from .nodes import (
-    ARITHMETIC,
-    BITWISE,
-    COMPARISONS,
     INDEX,
-    INTEGRAL,
     TRUE,
     Assign,
     Block,
@@ -25,14 +21,7 @@ from .nodes import (
     While,
     descendants,
 )
-
-# The kinds of NumPy type that each operator takes.
-_KINDS = {
-    **dict.fromkeys(ARITHMETIC, "iufc"),
-    **dict.fromkeys(BITWISE, "biu"),
-    **dict.fromkeys(INTEGRAL, "i"),
-    **dict.fromkeys(COMPARISONS, "bi"),
-}
+from .operators import CHOICES, OPERATORS
 
 
 class MalformedKernel(Exception):
@@ -79,13 +68,14 @@ def _expression(expression: Expr, scope: set[str], expected: Type) -> None:
                 _require(name in scope, "used outside its scope", node)
             case Load(_, index, mask):
                 _access(index, mask)
-            case Op("select", (condition, chosen, otherwise)):
+            case Op(name, (condition, chosen, otherwise)) if name in CHOICES:
                 _require(condition.type == Type(BOOL, node.type.lanes), "bad condition", node)
                 _require(chosen.type == otherwise.type == node.type, "mixed types", node)
-            case Op(operator, operands):
-                dtype = operands[0].type.dtype
+            case Op(name, operands):
+                operator, dtype = OPERATORS[name], operands[0].type.dtype
+                _require(len(operands) == operator.arity, "wrong number of operands", node)
                 _require(len({operand.type for operand in operands}) == 1, "mixed types", node)
-                _require(dtype.kind in _KINDS[operator] and not is_half(dtype), "bad type", node)
+                _require(operator.takes(dtype), "bad type", node)
 
 
 def _access(index: Expr, mask: Expr) -> None:

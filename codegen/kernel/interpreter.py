@@ -3,7 +3,7 @@
 A wrong answer that the interpreter shares comes from lowering; any other, from a printer.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -37,28 +37,7 @@ from .nodes import (
     Var,
     While,
 )
-
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "fma": lambda a, b, c: a * b + c,
-    "div": np.floor_divide,
-    "mod": np.mod,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "select": np.where,
-    "shl": np.left_shift,
-    "shr": np.right_shift,
-    "lt": np.less,
-    "le": np.less_equal,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lowest_bit": lambda word: np.bitwise_count((~word & (word - 1)).view(np.uint64)),
-}
+from .operators import OPERATORS, converted
 
 
 def interpret(kernel: Kernel, arguments: Mapping[str, int | tuple[Array, int]]) -> None:
@@ -127,8 +106,10 @@ class _Machine:
             case Var(name):
                 return self.values[name]
             case Op(operator, operands):
-                return _OPERATORS[operator](*map(self.evaluate, operands))
-            case Cast(value) | Broadcast(value):
+                return OPERATORS[operator].function(*map(self.evaluate, operands))
+            case Cast(value):
+                return converted(self.evaluate(value), expression.type.dtype)
+            case Broadcast(value):
                 return self.evaluate(value)
             case Ramp(base, stride):
                 return self.evaluate(base) + np.arange(expression.type.lanes) * self.evaluate(

@@ -12,12 +12,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ust.formats.dtypes import BOOL, INT64, DType
 
-# `div` and `mod` round down, as in Python. `fma` is `a * b + c`, rounded once.
-ARITHMETIC = frozenset(["add", "sub", "mul", "fma"])
-BITWISE = frozenset(["and", "or", "xor"])
-INTEGRAL = frozenset(["div", "mod", "min", "max", "shl", "shr", "lowest_bit"])
-COMPARISONS = frozenset(["lt", "le", "eq", "ne"])
-
 
 class Type(NamedTuple):
     dtype: DType
@@ -28,10 +22,10 @@ INDEX = Type(INT64)
 
 
 def _operator(name: str, reflected: bool = False) -> Any:
-    def method(self: Expr, other: Any) -> Expr:
+    def method(self: Expr, *others: Any) -> Expr:
         from .algebra import apply
 
-        return apply(name, other, self) if reflected else apply(name, self, other)
+        return apply(name, *others, self) if reflected else apply(name, self, *others)
 
     return method
 
@@ -45,6 +39,8 @@ class Expr:
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __neg__, __abs__ = _operator("neg"), _operator("abs")
     __floordiv__, __mod__ = _operator("div"), _operator("mod")
     __lshift__, __rlshift__, __rshift__ = _operator("shl"), _operator("shl", True), _operator("shr")
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
@@ -64,9 +60,20 @@ class Buffer:
     immediate: bool = False  # one number from the host, which a GPU is passed by value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Const(Expr):
     value: Any
+
+    def __eq__(self, other: object) -> bool:
+        """By spelling, which tells the zeros apart and makes NaN equal NaN."""
+        return (
+            isinstance(other, Const)
+            and self.type == other.type
+            and repr(self.value) == repr(other.value)
+        )
+
+    def __hash__(self) -> int:
+        return hash(repr(self.value))
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,7 @@ class Var(Expr):
 
 @dataclass(frozen=True)
 class Op(Expr):
-    operator: str  # from the sets above, or `select`
+    operator: str  # from the table in `operators.py`
     operands: tuple[Expr, ...]
 
 

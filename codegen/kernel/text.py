@@ -37,6 +37,7 @@ SYMBOLS = {
     "add": "+",
     "sub": "-",
     "mul": "*",
+    "divide": "/",
     "and": "&",
     "or": "|",
     "xor": "^",

@@ -51,7 +51,7 @@ class Program:
         exports = "".join(f"STAND_IN_EXPORT({name})\n" for name in self.most_threads)
         text = f'#include "device.h"\n#line 1 "kernel.cu"\n{source}\n{exports}'
         # -nostdlib leaves out the sanitizer's own library: the scheduler handles its reports.
-        linked = ["-nostdlib", _scheduler()._name, "-lgcc"]
+        linked = ["-nostdlib", _scheduler()._name, "-lgcc", "-lm"]
         self._library = _build(text, "-fsanitize=alignment,null", *linked)
 
     def run(self, name, grid, block, arguments, seed):

@@ -29,12 +29,26 @@ unsigned short float_to_half(float value);
 void mma_half(float (&d)[4], const unsigned (&a)[4], const unsigned (&b)[2]);
 void mma_bfloat(float (&d)[4], const unsigned (&a)[4], const unsigned (&b)[2]);
 
-extern "C" float fmaf(float, float, float);
-extern "C" double fma(double, double, double);
+#define LIBM(name, OF) \
+  extern "C" float name##f(OF(float)); extern "C" double name(OF(double));
+#define ONE(T) T
+#define TWO(T) T, T
+#define THREE(T) T, T, T
+LIBM(fabs, ONE) LIBM(sqrt, ONE) LIBM(cbrt, ONE) LIBM(erf, ONE)
+LIBM(floor, ONE) LIBM(ceil, ONE) LIBM(trunc, ONE) LIBM(rint, ONE)
+LIBM(exp, ONE) LIBM(exp2, ONE) LIBM(expm1, ONE)
+LIBM(log, ONE) LIBM(log2, ONE) LIBM(log10, ONE) LIBM(log1p, ONE)
+LIBM(sin, ONE) LIBM(cos, ONE) LIBM(tan, ONE)
+LIBM(sinh, ONE) LIBM(cosh, ONE) LIBM(tanh, ONE)
+LIBM(asin, ONE) LIBM(acos, ONE) LIBM(atan, ONE)
+LIBM(asinh, ONE) LIBM(acosh, ONE) LIBM(atanh, ONE)
+LIBM(pow, TWO) LIBM(atan2, TWO) LIBM(hypot, TWO) LIBM(copysign, TWO) LIBM(fmod, TWO)
+LIBM(fma, THREE)
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffsll(long long x) { return __builtin_ffsll(x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 
 // A thread runs undisturbed until it waits, so plain updates are atomic.

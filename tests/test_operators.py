@@ -1,0 +1,195 @@
+"""Every operator and cast of the kernel IR, on every target, against NumPy and SciPy."""
+
+import itertools
+import math
+import shutil
+
+import numpy as np
+import pytest
+from stand_in.compiler import Program
+
+from ust.codegen.cpu import launch
+from ust.codegen.cuda import nvrtc, printer
+from ust.codegen.kernel.algebra import apply, cast, constant, load, ramp
+from ust.codegen.kernel.builder import KernelBuilder
+from ust.codegen.kernel.interpreter import interpret
+from ust.codegen.kernel.nodes import Buffer
+from ust.codegen.kernel.operators import CHOICES, OPERATORS
+from ust.codegen.stages import Place, Stage
+from ust.codegen.target import Gpu, host
+
+DTYPES = [np.dtype(code) for code in "?bBhHiIqQfdFD"]
+# Operators with conditions on their operands, which other tests reach through their users.
+PARTIAL = {"div", "mod", "shl", "shr", "lowest_bit", "quotient", "from_bits", "fma", "muladd"}
+ROUNDED = {"add", "sub", "mul", "divide", "sqrt", "floor_divide", "remainder", "fmod"}
+
+
+def mapped(functions, arrays, target):
+    """What each function of expressions gives for the elements of the arrays."""
+    size = len(arrays[0])
+    lanes = {"vector": host().lanes(arrays[0].dtype), "interpreter": size}.get(target, 1)
+    memory = {f"in{n}": np.resize(each, -(-size // lanes) * lanes) for n, each in enumerate(arrays)}
+    builder, length = KernelBuilder(), len(memory["in0"])
+    for start in builder.count("i", 0, length, lanes):
+        index = ramp(start, lanes)
+        given = [builder.let("x", load(Buffer(n, x.dtype), index)) for n, x in memory.items()]
+        for n, function in enumerate(functions):
+            value = function(*given)
+            memory[f"out{n}"] = np.zeros(length, value.type.dtype)
+            builder.store(Buffer(f"out{n}", value.type.dtype, writable=True), index, value)
+    run(builder.finish("mapped"), memory, target)
+    return [memory[f"out{n}"][:size] for n in range(len(functions))]
+
+
+def run(kernel, memory, target):
+    if target == "interpreter":
+        interpret(kernel, {name: (array, 0) for name, array in memory.items()})
+    elif target == "stand-in":
+        if not shutil.which("g++"):
+            pytest.skip("needs g++")
+        pointers = [np.int64(memory[each.name].ctypes.data).tobytes() for each in kernel.parameters]
+        program = Program(printer.module([kernel]))
+        program.run(printer.entry(kernel), (1, 1, 1), (1, 1, 1), pointers, 0)
+    elif target == "nvrtc":
+        pytest.importorskip("cuda.pathfinder")
+        assert nvrtc.compile(printer.module([kernel]), Gpu("sm_90")).cubin
+    else:
+        places = {name: Place(array) for name, array in memory.items()}
+        launch.prepare([Stage(kernel, places, {})], [], brief=True)()
+
+
+def landmarks(dtype):
+    if dtype.kind == "b":
+        return np.array([False, True])
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        small = np.array([0, 1, 2, 3, 7, 15, 16, 17, 63, 100, -1, -2, -3, -7]).astype(dtype)
+        return np.append(small, np.array([limits.min, limits.min + 1, limits.max], dtype))
+    if dtype.kind == "c":
+        axis = [0.0, -0.0, 0.25, -0.5, 1, -1, 2, -3]
+        return np.array([complex(*pair) for pair in itertools.product(axis, axis)], dtype)
+    limits = np.finfo(dtype)
+    ends = [limits.smallest_subnormal, limits.tiny, limits.eps, limits.max, np.inf, np.nan]
+    sizes = np.array([0, 0.1, 0.5, 1, 1.5, 2, 2.5, 3, 10, 88.5, 100, 709.5, 740, *ends], dtype)
+    return np.append(sizes, -sizes)
+
+
+def scattered(dtype, count, seed):
+    random = np.random.default_rng(seed)
+    if dtype.kind == "c":
+        return (3 * random.standard_normal(2 * count)).view(complex).astype(dtype)
+    bits = random.integers(0, 2 if dtype.kind == "b" else 256, count * dtype.itemsize, np.uint8)
+    if dtype.kind != "f":
+        return bits.view(dtype)
+    moderate = random.standard_normal(count) * 10 ** random.uniform(-3, 2.5, count)
+    anywhere = np.where(np.isnan(bits.view(dtype)), 0, bits.view(dtype))
+    return np.where(np.arange(count) % 4, moderate.astype(dtype), anywhere)
+
+
+def samples(dtype, count=4000):
+    grid = np.meshgrid(landmarks(dtype), landmarks(dtype))
+    return [np.append(axis, scattered(dtype, count, seed)) for seed, axis in enumerate(grid)]
+
+
+def expected(name, operands):
+    """In a wider type where there is one, since NumPy's own functions are off by an ulp or more."""
+    operator, dtype = OPERATORS[name], operands[0].dtype
+    if dtype.kind in "fc" and name not in {"as_bits", "complex"} | (
+        ROUNDED if dtype.kind == "f" else set()
+    ):
+        wide = np.float64 if name == "erf" or dtype.char in "fF" else np.longdouble
+        operands = [each.astype(np.promote_types(dtype, wide)) for each in operands]
+    with np.errstate(all="ignore"):
+        return operator.function(*operands[: operator.arity]).astype(operator.result(dtype))
+
+
+def wrong(found, wanted, ulps, signed_zeros=True):
+    """Where two arrays differ by more than so many units in the last place."""
+    if wanted.dtype.kind not in "fc":
+        return found != wanted
+    with np.errstate(all="ignore"):
+        unit = np.spacing(np.minimum(abs(wanted), np.finfo(wanted.dtype).max / 2))
+        near = np.isfinite(wanted) & (abs(found - wanted) <= ulps * unit)
+    if wanted.dtype.kind == "c":
+        same = ~wrong(found.real, wanted.real, ulps, False) & ~wrong(
+            found.imag, wanted.imag, ulps, False
+        )
+        return ~(near | same)
+    flipped = signed_zeros & (wanted == 0) & (np.signbit(found) != np.signbit(wanted))
+    return flipped | ~(near | (found == wanted) | np.isnan(found) & np.isnan(wanted))
+
+
+def operators_of(dtype):
+    names = (name for name, operator in OPERATORS.items() if operator.takes(dtype))
+    return [name for name in names if name not in {*PARTIAL, *CHOICES}]
+
+
+def applying(name):
+    return lambda *operands: apply(name, *operands[: OPERATORS[name].arity])
+
+
+def faults(names, operands, target):
+    found, kind = {}, operands[0].dtype.kind
+    for name, result in zip(names, mapped(list(map(applying, names)), operands, target)):
+        wanted, ulps = expected(name, operands), 0 if name in ROUNDED else 4
+        if kind == "c":
+            ulps = 64 if name == "power" else 12
+        bad = wrong(result, wanted, ulps, signed_zeros=name not in ("min", "max"))
+        if bad.any():
+            found[name] = [bad.sum(), *(each[bad][:3] for each in (*operands, result, wanted))]
+    return found
+
+
+@pytest.mark.parametrize("target", ["scalar", "vector", "stand-in"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_operators_mean_what_numpy_does(dtype, target):
+    assert not faults(operators_of(dtype), samples(dtype), target)
+
+
+@pytest.mark.parametrize("dtype", "?bQfD")
+def test_nvrtc_compiles_every_operator_and_cast(dtype):
+    functions = list(map(applying, operators_of(np.dtype(dtype))))
+    functions += [lambda x, _, to=to: cast(x, to) for to in DTYPES]
+    functions += [lambda x, _, n=n: x + constant(n, x.type.dtype) for n in (math.inf, math.nan)]
+    mapped(functions, samples(np.dtype(dtype), 0), "nvrtc")
+
+
+TARGETS = ["scalar", "vector", "stand-in", "interpreter"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("source", "?bBiqQefdFD")
+@pytest.mark.filterwarnings("ignore")
+def test_casts(source, target):
+    values = samples(np.dtype(source), 500)[0]
+    dtypes = [*DTYPES, np.dtype("float16")]
+    results = mapped([lambda x, to=to: cast(x, to) for to in dtypes], [values], target)
+    for dtype, result in zip(dtypes, results):
+        wanted = values.astype(dtype)
+        if values.dtype.kind in "fc" and dtype.kind in "iu":
+            low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+            clipped = (min(max(x, low), high) if x == x else 0 for x in values.real.tolist())
+            wanted = np.array(list(map(int, clipped)), dtype)
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_literals_are_exact(target):
+    numbers = [number for dtype in DTYPES for number in landmarks(dtype)[[0, 1, -2, -1]]]
+    numbers += [np.float64(0.1), np.float64(5e-324), np.float32(-0.0), np.float16(0.1)]
+    numbers += [np.complex128(complex(0.1, -math.inf)), np.complex64(complex(-0.0, math.nan))]
+    functions = [lambda _, n=n: constant(n.item(), n.dtype) for n in numbers]
+    results = mapped(functions, [np.zeros(16, np.float32)], target)
+    assert [repr(each[0]) for each in results] == list(map(repr, numbers))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:9], ids=str)
+def test_an_infinity_is_the_extreme_of_a_whole_type(dtype):
+    ends = [constant(end, dtype).value for end in (-math.inf, math.inf)]
+    assert ends == [landmarks(dtype).min(), landmarks(dtype).max()]
+
+
+def test_zeros_of_either_sign_are_different_constants():
+    real = np.dtype("float32")
+    assert constant(0.0, real) != constant(-0.0, real)
+    assert constant(math.nan, real) == constant(math.nan, real)
