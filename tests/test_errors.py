@@ -166,17 +166,6 @@ def test_numpy_does_not_take_a_tensor_as_an_operand(tensor):
         DENSE + tensor
 
 
-def test_gradients_are_never_dropped_silently(tensor):
-    x = torch.ones(3, dtype=torch.float64, requires_grad=True)
-    weight = torch.tensor(DENSE).to_sparse_csr().requires_grad_()
-    with torch.no_grad():
-        view = ust.asarray(weight)
-        assert (tensor @ x).tolist() == (view @ x).tolist() == [3, 3, 9]
-    for attempt in (lambda: tensor @ x, lambda: view @ DENSE, lambda: ust.asarray(weight)):
-        with pytest.raises(ValueError, match="requires a gradient"):
-            attempt()
-
-
 def test_autograd_notices_a_write_to_out(tensor):
     out = torch.ones(3, dtype=torch.float64)
     loss = (torch.ones(3, requires_grad=True) * out).sum()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from ust.formats.validation import readable
 from ust.planner import splitting
 
 from . import binding, dense_products, gpu_products, operations, products
+from .gradients import wanted
 from .interop import Library, View, library_of
+from .interop import values as given_values
 from .products import Options
 from .tensor import Tensor
 
@@ -26,21 +29,49 @@ from .tensor import Tensor
 class Sum(Tensor):
     """Products run on the parts. Every other operation forms their sum, and works on that."""
 
-    __slots__ = ("_parts",)
+    __slots__ = ("_bound", "_parts")
 
     def __init__(self, parts: Sequence[Tensor]) -> None:
         if len({(part.shape, part.dtype, part.device) for part in parts}) != 1:
             raise ValueError("the parts of a sum must have one shape, one type and one device")
         if any(isinstance(part, Sum) or part.format.is_strided for part in parts):
             raise ValueError("each part of a sum must be one sparse tensor")
-        for part in parts:
-            part._current().sealed = True
-        super().__init__(replace(parts[0]._current(), programs={}))
+        self._bound = [part._current() for part in parts]
+        for view in self._bound:
+            view.sealed = True
+        super().__init__(replace(self._bound[0], programs={}))
         self._parts = tuple(parts)
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
         return self._parts
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.storage.shape
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(part.requires_grad for part in self._parts)
+
+    def with_values(self, values: Any) -> Tensor:
+        """The same parts over other values, which are shared: flat, one part after another."""
+        given = given_values.checked(values, self._view.storage, (self.nse,))
+        ends = pairwise(accumulate((part.nse for part in self._parts), initial=0))
+        return Sum(
+            [
+                Tensor(given_values.revalued(part._current(), given, slice(*window)))
+                for part, window in zip(self._parts, ends)
+            ]
+        )
+
+    def _programs(self) -> dict[Hashable, Any]:
+        """Those that are bound to the parts' values where they are now."""
+        views = [part._current() for part in self._parts]
+        if views != self._bound:
+            self._bound = views
+            self._view.programs.clear()
+        return self._view.programs
 
     def _current(self) -> View:
         return self._whole()._current()
@@ -67,8 +98,8 @@ class Sum(Tensor):
         return self
 
     def __matmul__(self, other: Any) -> Any:
-        if type(other) is np.ndarray:
-            run = self._view.programs.get((other.dtype, other.shape, other.strides))
+        if type(other) is np.ndarray and not (self._view.origin and wanted(self)):
+            run = self._programs().get((other.dtype, other.shape, other.strides))
             if run is not None:
                 return run(other)
         return operations.matmul(self, other)
@@ -92,7 +123,7 @@ class Sum(Tensor):
         plain = out is None and not factors and dtype == compute and operand is dense
         mode = options.backend, gpu_products.is_deterministic()
         key: Any = on_left, library, library.layout(operand), mode
-        if (run := self._view.programs.get(key)) is None:
+        if (run := self._programs().get(key)) is None:
             run = self._bind(on_left, operand, library, options.backend, compute)
             binding.remember(self._view, key, run)
         if not plain:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import reduce
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,7 +19,9 @@ from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import Storage
 from ust.planner import conversion
 
+from .gradients import wanted
 from .interop import View
+from .interop import values as given_values
 from .interop.transfers import as_device, moved
 from .methods import Algebra
 from .products import as_dtype
@@ -110,6 +113,19 @@ class Tensor(Algebra):
         """The stored values, shared: by position, then by each trailing dense level."""
         return self._own().val[...]
 
+    @property
+    def requires_grad(self) -> bool:
+        """Whether the values come from a torch tensor that requires a gradient."""
+        origin = self._view.origin
+        return origin is not None and origin.tensor.requires_grad
+
+    def with_values(self, values: Any) -> Tensor:
+        """The same pattern over other values, flat or in the shape of `val`. Both are shared."""
+        view = self._current()
+        val = view.storage.val
+        given = given_values.checked(values, view.storage, val.shape, (val.size,))
+        return Tensor(given_values.revalued(view, given))
+
     def pos(self, level: int) -> Array:
         """The `pos` array of a level, shared and read-only."""
         return self.indices("pos", level)
@@ -120,7 +136,10 @@ class Tensor(Algebra):
 
     def indices(self, name: str, level: int) -> Array:
         """Any array of a level, by name."""
-        storage = self._own()
+        storage, shown = self._own(), self.parts[0]._view.shown
+        if source := shown and shown():
+            source.pin()
+            storage = replace(storage, indices=source.storage.indices)
         having = [k for k, arrays in enumerate(storage.indices) if name in arrays]
         if level not in having:
             raise ValueError(
@@ -227,7 +246,7 @@ class Tensor(Algebra):
     def __matmul__(self, other: Any) -> Any:
         # The whole cost of a small product is here, so this path repeats only a look-up.
         view = self._view
-        if type(other) is np.ndarray and view.unchanged():
+        if type(other) is np.ndarray and view.unchanged() and not (view.origin and wanted(self)):
             bound = view.programs.get((other.dtype, other.shape, other.strides, True))
             if bound is not None:
                 out = bound.allocate()

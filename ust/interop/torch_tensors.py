@@ -15,15 +15,16 @@ from ust.formats.validation import validated, whole_root
 from ust.planner import memory
 from ust.planner.conversion import convert
 
-from .torch_dense import check_gradient, library, library_of
-from .view import View, in_layout, never, shares_all
+from .torch_dense import library, library_of
+from .view import Origin, View, in_layout, never, shares_all
 
 _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
 
 
 def view(tensor: torch.Tensor) -> View:
-    owner, stamp, parts = library_of(tensor), _stamp(tensor), _parts(tensor)
+    owner, stamp = library_of(tensor), _stamp(tensor)
+    parts = _parts(tensor.detach() if tensor.requires_grad else tensor)
     plain = [owner.native(part) for part in parts]
     with owner.working():
         *indices, values = map(owner.array, plain)
@@ -40,7 +41,7 @@ def view(tensor: torch.Tensor) -> View:
             owner.pin(part)
 
     unchanged = (lambda: _stamp(tensor) == stamp) if shared else never
-    return View(storage, owner, unchanged, lambda: view(tensor), shared, pin)
+    return View(storage, owner, unchanged, lambda: view(tensor), shared, pin, origin=Origin(tensor))
 
 
 def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -58,7 +59,8 @@ def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _stamp(tensor: torch.Tensor) -> Hashable:
-    check_gradient(tensor)
+    if tensor.layout == torch.strided and tensor.is_floating_point():  # it holds no indices
+        return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
     version = 0 if tensor.is_inference() else tensor._version
     places = [(part.data_ptr(), part.dtype, part.shape, part.stride()) for part in _parts(tensor)]
     return version, tensor.shape, *places

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,14 +12,38 @@ from ust.formats.dtypes import Array
 from ust.formats.format import TensorFormat
 from ust.formats.storage import Storage
 from ust.formats.validation import validated
+from ust.planner import memory
 from ust.planner.problem import NO_HINTS, Hints
 
 from .library import Library
+from .pattern import Order, Pattern
 from .threads import follow_torch
 
 
 def _nothing() -> None:
     pass
+
+
+def _always() -> bool:
+    return True
+
+
+def _itself(tensor: Any) -> Any:
+    return tensor
+
+
+def _cannot_renew() -> View:
+    raise AssertionError("a view that never changes is never renewed")
+
+
+class Origin(NamedTuple):
+    """The torch tensor that a view's values come from, which gradients go back to."""
+
+    tensor: Any
+    select: Callable[[Any], Any] = _itself  # the values in the shape of `val`, differentiably
+
+    def values(self) -> Any:
+        return self.select(self.tensor)
 
 
 @dataclass(eq=False)
@@ -32,12 +56,14 @@ class View:
     renew: Callable[[], View]
     shared: bool = True  # False if the source's arrays had to be copied
     pin: Callable[[], None] = _nothing  # called before the arrays are handed to someone else
-    owned: bool = (
-        False  # nobody else can change the pattern, so what is derived from it may be kept
-    )
-    sealed: bool = False  # a sum counts on the pattern, so an export gets a copy to sort or compact
+    owned: bool = False  # ust made the pattern, so what is derived from it may be kept
+    sealed: bool = False  # others count on the pattern, so an export gets a copy to sort or compact
     hints: Hints = NO_HINTS
-    programs: dict[Hashable, Any] = field(default_factory=dict)  # products bound to this pattern
+    programs: dict[Hashable, Any] = field(default_factory=dict)  # products bound to these arrays
+    origin: Origin | None = None
+    shown: Callable[[], View | None] | None = None  # whose index arrays users see, if not its own
+    _pattern: Pattern | None = None
+    _base: tuple[View, Order] | None = None  # what this view is a transpose of
 
     def __post_init__(self) -> None:
         if self.storage.device is not None:
@@ -73,6 +99,61 @@ class View:
         with self.library.working():
             return View.of(compute(self.storage), self.library, owned=True)
 
+    @property
+    def pattern(self) -> Pattern:
+        """The index arrays if they are sealed, and else a private copy, made once."""
+        if (known := self.known_pattern()) is not None:
+            return known
+        if self._base is not None:
+            return self._base[0].pattern.transposed(self._base[1])
+        with self.library.working():
+            self._pattern = Pattern.of(self.storage, copy=not self.sealed)
+        return self._pattern
+
+    def known_pattern(self) -> Pattern | None:
+        """`pattern`, unless it would have to be made."""
+        if self._base is not None:
+            known = self._base[0].known_pattern()
+            return known and known.transposed(self._base[1])
+        known, format = self._pattern, self.storage.format
+        if known is None or self.sealed or format.sorted_levels == len(format.levels):
+            return known
+        with self.library.working():  # sorting in place leaves no other trace
+            return known if known.matches(self.storage) else None
+
+    def shares_pattern(self, other: View) -> bool:
+        """Whether the two are known to have the same slots. It copies nothing."""
+        if self is other:
+            return True
+        if (known := self.known_pattern()) is not None and known is other.known_pattern():
+            return True
+        ours, theirs = self.storage, other.storage
+        if (ours.shape, ours.val.shape, ours.format) != (
+            theirs.shape,
+            theirs.val.shape,
+            theirs.format,
+        ):
+            return False
+        return ours.device == theirs.device and _places(ours) == _places(theirs)
+
+    def with_values(self, val: Array, library: Library | None = None) -> View:
+        """A sealed view of this pattern. `val` is taken on trust: its shape, device and life."""
+        pattern = self.pattern
+        return View(
+            pattern.holding(val),
+            library or self.library,
+            _always,
+            _cannot_renew,
+            owned=True,
+            sealed=True,
+            hints=self.hints,
+            _pattern=pattern,
+        )
+
+    def bare(self) -> View:
+        """A view of the pattern alone, which keeps neither values nor a source alive."""
+        return self.with_values(self.pattern.storage.val)
+
     def transposed(self, order: Sequence[int]) -> View:
         renew, storage = self.renew, self.storage.transposed(order)
         return replace(
@@ -81,7 +162,13 @@ class View:
             renew=lambda: renew().transposed(order),
             hints=NO_HINTS,
             programs={},
+            _base=(self, tuple(order)),
         )
+
+
+def _places(storage: Storage) -> list[Hashable]:
+    indices = storage.arrays[:-1]
+    return [(memory.address(each), each.dtype, each.shape, each.strides) for each in indices]
 
 
 def never() -> bool:

@@ -17,7 +17,10 @@ from ust.formats.format import as_format
 from ust.planner.problem import Hints
 
 from .. import binding, operations
+from ..gradients import wanted
 from ..interop import View, library_of
+from ..interop import values as given_values
+from ..interop.view import Origin
 from ..products import Options
 from ..sums import Sum
 from ..tensor import Tensor
@@ -68,6 +71,10 @@ class Tuned(Sum):
 
     def set_values(self, values: Any) -> None:
         """Load new values, in the order of the original's `val`: a SciPy matrix's `data`."""
+        if not self._view.shared:
+            raise ValueError("the tensor follows the array given to `with_values`; write to that")
+        if wanted(values):
+            raise ValueError("set_values would lose the gradient; use `T.with_values(values)`")
         library = library_of(values)
         flat, expected = library.native(values).reshape(-1), self._selections[0].shape[1]
         if len(flat) != expected:
@@ -90,6 +97,17 @@ class Tuned(Sum):
             for each in owners:
                 for part, selection in zip(each.parts, each._selections):
                     operations.matmul(selection, _reals(array), _reals(part._own().val.reshape(-1)))
+
+    def with_values(self, values: Any) -> Tuned:
+        """The same layout over values in the original's order, gathered afresh for each use."""
+        count = self._selections[0].shape[1]
+        given = given_values.checked(values, self._view.storage, (count,))
+        parts = [
+            Tensor(_gathered(part._current().bare(), selection, given))
+            for part, selection in zip(self._parts, self._selections)
+        ]
+        mirror = self._mirror and self._mirror.with_values(values)
+        return Tuned(parts, self._selections, self.hints, self.report, mirror)
 
     def _whole(self) -> Tensor:
         return reduce(operator.add, map(_entries, self.parts, self._selections))
@@ -157,6 +175,28 @@ def _check_selections(
         raise ValueError("the selections must be boolean, and select from the same values")
     if mirror and (mirror.shape[::-1], mirror.dtype) != (parts[0].shape, parts[0].dtype):
         raise ValueError("the transposed copy must have the transposed shape and the same type")
+
+
+def _gathered(bare: View, selection: Tensor, values: View) -> View:
+    """Nothing tells when values are written to, so asking whether they are current reloads them."""
+    source, shape = values.storage.val, bare.storage.val.shape
+    with values.library.working():
+        val = module_of(source).empty(shape, source.dtype)
+
+    def reload() -> bool:
+        with values.library.working():
+            operations.matmul(selection, _reals(source), _reals(val.reshape(-1)))
+        return True
+
+    reload()
+    return replace(
+        bare.with_values(val, values.library),
+        unchanged=lambda: values.unchanged() and reload(),
+        renew=lambda: _gathered(bare, selection, given_values.renewed(values, bare.storage)),
+        shared=False,
+        origin=values.origin
+        and Origin(values.origin.tensor, lambda flat: (selection @ flat).reshape(shape)),
+    )
 
 
 def _reals(values: Array) -> Array:
