@@ -10,7 +10,7 @@ from stand_in.compiler import Program
 
 from ust.codegen.cpu import launch
 from ust.codegen.cuda import nvrtc, printer
-from ust.codegen.kernel.algebra import apply, cast, constant, load, ramp
+from ust.codegen.kernel.algebra import apply, cast, constant, lane_bits, load, ramp
 from ust.codegen.kernel.builder import KernelBuilder
 from ust.codegen.kernel.interpreter import interpret
 from ust.codegen.kernel.nodes import Buffer
@@ -187,6 +187,18 @@ def test_literals_are_exact(target):
 def test_an_infinity_is_the_extreme_of_a_whole_type(dtype):
     ends = [constant(end, dtype).value for end in (-math.inf, math.inf)]
     assert ends == [landmarks(dtype).min(), landmarks(dtype).max()]
+
+
+@pytest.mark.parametrize("target", ["vector", "interpreter"])
+@pytest.mark.parametrize("lanes", [1, 4, 16, 64])
+def test_a_mask_becomes_a_word(lanes, target):
+    builder, words = KernelBuilder(), Buffer("words", np.dtype("int64"), writable=True)
+    memory = {"flags": np.uint8(np.arange(64) % 3 == 0), "words": np.zeros(2, np.int64)}
+    flags = load(Buffer("flags", np.dtype("uint8")), ramp(constant(0), lanes))
+    builder.store(words, constant(0), lane_bits(flags.equals(1)))
+    builder.store(words, constant(1), builder.lowest_bit(lane_bits(flags.equals(2))))
+    run(builder.finish("word"), memory, target)
+    assert memory["words"].view(np.uint64).tolist() == [sum(1 << n for n in range(0, lanes, 3)), 64]
 
 
 def test_zeros_of_either_sign_are_different_constants():

@@ -203,7 +203,7 @@ class Instructions:
             case "as_bits" | "from_bits":
                 return self.convert("bitcast", left, OPERATORS[operator].result(left.type.dtype))
             case "lowest_bit":
-                return self.intrinsic("cttz", left, "i1 true")
+                return self.intrinsic("cttz", left, "i1 false")
             case "shr":
                 return self.binary("ashr" if kind == "i" else "lshr", left, right)
             case "quotient":
@@ -268,17 +268,21 @@ class Instructions:
         return value
 
     def bits_as_mask(self, word: Value, lanes: int) -> Value:
-        type, low = Type(BOOL, lanes), self.emit(f"trunc {word} to i{lanes}")
+        type, low = Type(BOOL, lanes), word.name
+        if lanes < 64:
+            low = self.emit(f"trunc {word} to i{lanes}")
         return Value(type, self.emit(f"bitcast i{lanes} {low} to {type_name(type)}"))
 
-    def lane_count(self, mask: Value) -> Value:
+    def lane_bits(self, mask: Value) -> Value:
         bits = f"i{mask.type.lanes}"
-        word = self.emit(f"zext {bits} {self.emit(f'bitcast {mask} to {bits}')} to i64")
-        return self.intrinsic("ctpop", Value(Type(INT64), word))
+        word = self.emit(f"bitcast {mask} to {bits}")
+        return Value(
+            Type(INT64), word if bits == "i64" else self.emit(f"zext {bits} {word} to i64")
+        )
 
     def any_lane(self, mask: Value) -> Value:
         """Whether a lane is on, which is taken to be unlikely."""
-        some = self.binary("icmp ne", self.lane_count(mask), 0) if mask.type.lanes > 1 else mask
+        some = self.binary("icmp ne", self.lane_bits(mask), 0) if mask.type.lanes > 1 else mask
         return self.intrinsic("expect", some, "i1 false")
 
     def cast(self, value: Value, dtype: DType) -> Value:

@@ -28,6 +28,7 @@ from ..kernel.nodes import (
     If,
     Kernel,
     Lane,
+    LaneBits,
     LaneCount,
     LaneRun,
     LaneScan,
@@ -248,7 +249,9 @@ class _Function(Instructions):
             case LaneSum(value):
                 return self.lane_sum(self.evaluate(value))
             case LaneCount(mask):
-                return self.lane_count(self.evaluate(mask))
+                return self.intrinsic("ctpop", self.lane_bits(self.evaluate(mask)))
+            case LaneBits(mask):
+                return self.lane_bits(self.evaluate(mask))
             case Load(buffer, index, mask):
                 return self.load(buffer, index, mask)
             case Call(function, arguments):

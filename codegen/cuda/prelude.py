@@ -25,7 +25,8 @@ template <class R, class T> DEVICE T saturated(R x, T low, T high) {
 DEVICE index_t floor_div(index_t a, index_t b) { return a < 0 ? ~(~a / b) : a / b; }""",
     "floor_mod": """
 DEVICE index_t floor_mod(index_t a, index_t b) { return a - floor_div(a, b) * b; }""",
-    "lowest_bit": "DEVICE index_t lowest_bit(index_t word) { return __ffsll(word) - 1; }",
+    "lowest_bit": """
+DEVICE index_t lowest_bit(index_t word) { return word ? __ffsll(word) - 1 : 64; }""",
     "complex_t": """
 template <class R> struct complex_t {
   R re, im;

@@ -24,6 +24,7 @@ from .nodes import (
     Const,
     Expr,
     Lane,
+    LaneBits,
     LaneCount,
     LaneRun,
     LaneSum,
@@ -117,6 +118,10 @@ def lane_sum(value: Expr) -> Expr:
 
 def lane_count(mask: Expr) -> Expr:
     return LaneCount(mask, type=Type(INT64)) if mask.type.lanes > 1 else cast(mask, INT64)
+
+
+def lane_bits(mask: Expr) -> Expr:
+    return LaneBits(mask, type=Type(INT64)) if mask.type.lanes > 1 else cast(mask, INT64)
 
 
 def load(buffer: Buffer, index: Expr, mask: Expr = TRUE) -> Expr:

@@ -23,6 +23,7 @@ from .nodes import (
     If,
     Kernel,
     Lane,
+    LaneBits,
     LaneCount,
     LaneRun,
     LaneScan,
@@ -130,6 +131,8 @@ class _Machine:
                 return lanes
             case LaneCount(mask):
                 return self.evaluate(mask).sum()
+            case LaneBits(mask):
+                return (1 << np.flatnonzero(self.evaluate(mask))).sum()
             case TileProduct(addend, left, right, height, depth):
                 dtype, width = expression.type.dtype, expression.type.lanes // height
                 a, b = self.matrix(left, height, depth), self.matrix(right, depth, width)

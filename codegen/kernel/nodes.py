@@ -150,6 +150,13 @@ class LaneCount(Expr):
 
 
 @dataclass(frozen=True)
+class LaneBits(Expr):
+    """A word whose bit n is lane n of a mask. Only a CPU has it."""
+
+    mask: Expr
+
+
+@dataclass(frozen=True)
 class Load(Expr):
     """Where the mask is off, the result is zero and memory is not touched."""
 

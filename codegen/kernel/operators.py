@@ -79,7 +79,7 @@ OPERATORS: dict[str, Operator] = {
     "rint": Operator(1, _ANY, lambda x: np.rint(x) if np.result_type(x).kind in "fc" else x),
     **_family(2, "f", "atan2 hypot copysign fmod"),
     "complex": Operator(2, "f", _complex, lambda dtype: np.dtype(f"c{2 * dtype.itemsize}")),
-    # For indices. A divisor is positive, a shift is less than the width, and a word is not zero.
+    # For indices. A divisor is positive, and a shift is less than the width.
     "div": Operator(2, "i", np.floor_divide),
     "mod": Operator(2, "i", np.mod),
     "shl": Operator(2, "iu", np.left_shift),

@@ -17,6 +17,7 @@ from .nodes import (
     If,
     Kernel,
     Lane,
+    LaneBits,
     LaneCount,
     LaneRun,
     LaneScan,
@@ -118,6 +119,8 @@ def _text(expression: Expr, nested: bool = False) -> str:
             return f"lane_sum({_text(value)})"
         case LaneCount(mask):
             return f"lane_count({_text(mask)})"
+        case LaneBits(mask):
+            return f"lane_bits({_text(mask)})"
         case TileProduct(addend, left, right):
             return f"{_text(addend)} + {_tile(left)} @ {_tile(right)}"
         case Load(buffer, index, mask):
