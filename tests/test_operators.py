@@ -1,11 +1,14 @@
 """Every operator and cast of the kernel IR, on every target, against NumPy and SciPy."""
 
+import ctypes
 import itertools
 import math
+import re
 import shutil
 
 import numpy as np
 import pytest
+from processes import python
 from stand_in.compiler import Program
 
 from ust.codegen.cpu import launch
@@ -15,8 +18,9 @@ from ust.codegen.kernel.builder import KernelBuilder
 from ust.codegen.kernel.interpreter import interpret
 from ust.codegen.kernel.nodes import Buffer
 from ust.codegen.kernel.operators import CHOICES, OPERATORS
+from ust.codegen.source import assembly
 from ust.codegen.stages import Place, Stage
-from ust.codegen.target import Gpu, host
+from ust.codegen.target import Gpu, host, named
 
 DTYPES = [np.dtype(code) for code in "?bBhHiIqQfdFD"]
 # Operators with conditions on their operands, which other tests reach through their users.
@@ -28,6 +32,13 @@ def mapped(functions, arrays, target):
     """What each function of expressions gives for the elements of the arrays."""
     size = len(arrays[0])
     lanes = {"vector": host().lanes(arrays[0].dtype), "interpreter": size}.get(target, 1)
+    kernel, memory = mapping(functions, arrays, lanes)
+    run(kernel, memory, target)
+    return [memory[f"out{n}"][:size] for n in range(len(functions))]
+
+
+def mapping(functions, arrays, lanes):
+    size = len(arrays[0])
     memory = {f"in{n}": np.resize(each, -(-size // lanes) * lanes) for n, each in enumerate(arrays)}
     builder, length = KernelBuilder(), len(memory["in0"])
     for start in builder.count("i", 0, length, lanes):
@@ -37,8 +48,7 @@ def mapped(functions, arrays, target):
             value = function(*given)
             memory[f"out{n}"] = np.zeros(length, value.type.dtype)
             builder.store(Buffer(f"out{n}", value.type.dtype, writable=True), index, value)
-    run(builder.finish("mapped"), memory, target)
-    return [memory[f"out{n}"][:size] for n in range(len(functions))]
+    return builder.finish("mapped"), memory
 
 
 def run(kernel, memory, target):
@@ -162,6 +172,9 @@ TARGETS = ["scalar", "vector", "stand-in", "interpreter"]
 @pytest.mark.filterwarnings("ignore")
 def test_casts(source, target):
     values = samples(np.dtype(source), 500)[0]
+    if source in "ef" and target == "vector":  # halves, and ties between them
+        halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(source)
+        values = np.concatenate([values, halves[::7], (halves[1::5] + halves[:-1:5]) / 2])
     dtypes = [*DTYPES, np.dtype("float16")]
     results = mapped([lambda x, to=to: cast(x, to) for to in dtypes], [values], target)
     for dtype, result in zip(dtypes, results):
@@ -199,6 +212,53 @@ def test_a_mask_becomes_a_word(lanes, target):
     builder.store(words, constant(1), builder.lowest_bit(lane_bits(flags.equals(2))))
     run(builder.finish("word"), memory, target)
     assert memory["words"].view(np.uint64).tolist() == [sum(1 << n for n in range(0, lanes, 3)), 64]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_answers_that_are_floats_come_out_exactly(dtype):
+    def computed(name, *operands):
+        return mapped([applying(name)], [np.array(x, dtype) for x in operands], "vector")[
+            0
+        ].tolist()
+
+    whole = 2 ** np.finfo(dtype).nmant
+    pairs = [(x, n) for x in range(-300, 3000) for n in range(50) if abs(x) ** n < whole]
+    assert computed("power", *zip(*pairs)) == [x**n for x, n in pairs]
+    roots = range(1, 200)
+    assert computed("power", [x * x for x in roots], [0.5] * len(roots)) == list(roots)
+    assert computed("cbrt", [x**3 for x in roots]) == list(roots)
+    assert computed("log10", [10**n for n in range(11)]) == list(range(11))
+    exponents = range(-149, 128)
+    assert computed("log2", [2.0**n for n in exponents]) == list(exponents)
+    assert computed("exp2", exponents) == [2.0**n for n in exponents]
+    assert computed("cos", [0]) == computed("cosh", [0]) == computed("exp", [0]) == [1]
+    assert computed("tanh", [25, -1e9]) == computed("erf", [6, -1e9]) == [1, -1]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[-4:], ids=str)
+def test_a_lane_gets_the_bits_that_a_scalar_does(dtype):
+    """So that an answer does not depend on where a loop's last vector ends."""
+    functions, operands = list(map(applying, operators_of(dtype))), samples(dtype)
+    for pair in zip(*(mapped(functions, operands, target) for target in ("scalar", "vector"))):
+        np.testing.assert_array_equal(*pair)
+
+
+@pytest.mark.parametrize("cpu", ["avx2", "sse2"])
+def test_older_instruction_sets(cpu):
+    if host().name not in ("avx512", "avx2"):
+        pytest.skip("needs a processor that has them")
+    chosen = "vector and (float or int8 or uint64 or casts) or come_out_exactly"
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, __file__, UST_CPU=cpu)
+
+
+@pytest.mark.parametrize("target", ["avx512", "avx2", "sse2", "neon"])
+def test_code_calls_only_the_c_library(target):
+    functions = list(map(applying, operators_of(np.dtype("float32"))))
+    functions += [lambda x, _, to=to: cast(x, to) for to in DTYPES]
+    kernel, _ = mapping(functions, samples(np.dtype("float32"), 0), 4)
+    called = set(re.findall(r"^\t(?:callq|bl)\t\*?(\w+)", assembly([kernel], named(target)), re.M))
+    assert "fmodf" in called
+    assert [name for name in called if not hasattr(ctypes.CDLL(None), name)] == []
 
 
 def test_zeros_of_either_sign_are_different_constants():

@@ -214,18 +214,16 @@ class Instructions:
                 return self.binary(
                     "sub", left, self.binary("mul", self._floor_quotient(left, right), right)
                 )
-        return self._from_library(operator, *operands)
+        raise TypeError(f"a CPU has no {operator} of {left.type.dtype}")
 
-    def _from_library(self, operator: str, *operands: Value) -> Value:
-        """The C library's function, a lane at a time."""
-        dtype, lanes = operands[0].type
-        function = {"power": "pow"}.get(operator, operator) + "f" * (dtype == FLOAT32)
-
+    def call_each_lane(self, function: str, returns: Type, *arguments: Value) -> Value:
         def in_lane(n: int) -> Value:
-            scalars = (self.pick(each, [n]) if lanes > 1 else each for each in operands)
-            return Value(Type(dtype), self.call(element_name(dtype), function, *scalars))
+            scalars = (self.pick(each, [n]) if returns.lanes > 1 else each for each in arguments)
+            return Value(
+                Type(returns.dtype), self.call(element_name(returns.dtype), function, *scalars)
+            )
 
-        return self.joined(list(map(in_lane, range(lanes))))
+        return self.joined(list(map(in_lane, range(returns.lanes))))
 
     def _complex(self, real: Value, imaginary: Value) -> Value:
         dtype, lanes = real.type

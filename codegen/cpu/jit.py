@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -13,6 +14,7 @@ import llvmlite.binding as llvm
 
 from .. import cache as disk
 from ..target import Cpu, host
+from . import soft_halves
 
 # llvmlite is not safe from threads, and a child must not inherit it halfway through a compile.
 lock = threading.RLock()
@@ -25,6 +27,8 @@ _OPTIONS = {"loop_vectorization": False, "slp_vectorization": False, "loop_unrol
 def load(name: str, source: str, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
     """A library that maps each export to its address, and stays loaded while it is referred to."""
     cpu = host()
+    if cpu.name == "sse2" and re.search(r"\bhalf\b", source):
+        source += soft_halves.SOURCE
     key = repr((llvmlite.__version__, llvm.llvm_version_info, cpu, _OPTIONS, source))
     with lock:
         code = disk.fetch(name, key, lambda: _machine(cpu).emit_object(_optimised(source, cpu)))

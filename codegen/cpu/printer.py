@@ -8,7 +8,7 @@ from functools import partial
 
 from ust.formats.dtypes import BOOL, INT64
 
-from ..functions import PORTABLE, definition
+from ..functions import VECTORISED, definition
 from ..kernel.algebra import cast, lane, load
 from ..kernel.nodes import (
     INDEX,
@@ -175,7 +175,7 @@ class _Function(Instructions):
         return self.shared[id(expression)]
 
     def operate(self, operator: str, *operands: Value) -> Value:
-        defined = definition(PORTABLE, operator, *operands[0].type)
+        defined = definition(VECTORISED, operator, *operands[0].type)
         if defined is None:
             return self.apply(operator, *operands)
         outer, self.shared = self.shared, ChainMap(dict(zip(map(id, defined.parameters), operands)))
@@ -255,9 +255,7 @@ class _Function(Instructions):
             case Load(buffer, index, mask):
                 return self.load(buffer, index, mask)
             case Call(function, arguments):
-                return Value(
-                    type, self.call(type_name(type), function, *map(self.evaluate, arguments))
-                )
+                return self.call_each_lane(function, type, *map(self.evaluate, arguments))
         raise TypeError(expression)
 
     def mask(self, mask: Expr, type: Type) -> Value:

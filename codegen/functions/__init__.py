@@ -13,11 +13,13 @@ from ust.formats.dtypes import DType
 from ..kernel.algebra import broadcast
 from ..kernel.nodes import Expr, Type, Var
 from ..kernel.operators import OPERATORS
-from . import arithmetic, complexes
+from . import angles, arithmetic, complexes, exponentials
 from .notation import Definitions
 
 # What no target has, by operator and kind of type.
 PORTABLE: Definitions = arithmetic.DEFINITIONS | complexes.DEFINITIONS
+# With what a GPU has built in, and a CPU has only for one number at a time.
+VECTORISED: Definitions = PORTABLE | exponentials.DEFINITIONS | angles.DEFINITIONS
 
 
 class Definition(NamedTuple):

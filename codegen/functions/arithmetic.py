@@ -42,16 +42,16 @@ def _sign(x: Expr) -> Expr:
     return select(x > 0, 1, select(x < 0, -1, abs(x)))
 
 
-# The inner choice is one instruction that keeps a NaN in `a`. A reduction passes its total as `a`,
-# so the test of `b` does not wait for it.
-@defines("min")
-def _minimum(a: Expr, b: Expr) -> Expr:
-    return select(is_nan(b), b, select(b < a, b, a))
+def _extreme(a: Expr, b: Expr, is_beyond: Expr) -> Expr:
+    """The inner choice is one instruction, which keeps a NaN in `a`. The outer one sets every bit.
+
+    A reduction passes its total as `a`, so the test of `b` does not wait for it.
+    """
+    return select(is_nan(b), op.from_bits(op.as_bits(b) | -1), select(is_beyond, b, a))
 
 
-@defines("max")
-def _maximum(a: Expr, b: Expr) -> Expr:
-    return select(is_nan(b), b, select(b > a, b, a))
+defines("min")(lambda a, b: _extreme(a, b, b < a))
+defines("max")(lambda a, b: _extreme(a, b, b > a))
 
 
 def _integer_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
