@@ -1,16 +1,20 @@
 """A sparse-aware tensor runtime: describe storage in one line, get a compiled kernel for it."""
 
+from importlib import import_module
+from typing import Any
+
 from ust.formats.axes import Dimension, dimensions
 from ust.formats.format import TensorFormat
 from ust.formats.levels import Batch, Compressed, Dense, Level, Range, Singleton
 from ust.formats.parser import FormatError
 from ust.planner.threads import get_num_threads, set_num_threads
 
-from . import cache, levels, testing
+from . import cache, functions, levels, testing
 from .creation import asarray, from_coords, from_levels
 from .files import load, save
+from .functions import *  # noqa: F403
 from .gpu_products import set_deterministic
-from .operations import add, matmul, subtract
+from .operations import add, einsum, matmul, subtract
 from .plans import Plan, plan
 from .tensor import Tensor
 from .tuning import tune
@@ -31,6 +35,7 @@ __all__ = [
     "asarray",
     "cache",
     "dimensions",
+    "einsum",
     "from_coords",
     "from_levels",
     "get_num_threads",
@@ -45,6 +50,16 @@ __all__ = [
     "testing",
     "tune",
 ]
+__all__ += functions.__all__
 
 # Pickles name it, and must open wherever it comes to be defined.
 TensorFormat.__module__ = __name__
+
+
+def __getattr__(name: str) -> Any:
+    """These bring in torch and sympy, so they wait for their first use."""
+    if name in ("torch", "evaluation"):
+        return import_module(f"ust.{name}")
+    if name == "superoptimize":
+        return import_module("ust.superoptimizer").superoptimize
+    raise AttributeError(f"module 'ust' has no attribute {name!r}")

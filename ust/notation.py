@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ust.codegen.tracing.contractions import check_matmul
 from ust.formats.axes import Dimension
 
 ROW, INNER, COLUMN = map(Dimension, "ijk")
@@ -18,20 +19,8 @@ class Indices(NamedTuple):
 
 def matmul_indices(left: tuple[int, ...], right: tuple[int, ...]) -> Indices:
     """An axis of length 1 that is broadcast gets an index of its own, which the output lacks."""
-    shapes = f"matmul of shapes {left} and {right}"
-    if not left or not right:
-        raise ValueError(
-            f"{shapes}: an operand has no dimensions; multiply by a scalar with alpha="
-        )
-    inner = right[-2 if len(right) > 1 else 0]
-    if left[-1] != inner:
-        raise ValueError(
-            f"{shapes}: the left has {left[-1]} columns, but the right has {inner} rows"
-        )
-    try:
-        batch = np.broadcast_shapes(left[:-2], right[:-2])
-    except ValueError:
-        raise ValueError(f"{shapes}: their batch dimensions do not broadcast") from None
+    check_matmul(left, right)
+    batch = np.broadcast_shapes(left[:-2], right[:-2])
 
     def batch_indices(shape: tuple[int, ...]) -> list[Dimension]:
         places = enumerate(shape, len(batch) - len(shape))

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from ust.codegen.tracing import contractions, elementwise
+from ust.codegen.tracing.contractions import Semiring, as_semiring
+from ust.codegen.tracing.functions import mapped
+from ust.codegen.tracing.subscripts import from_sublists, parse
+from ust.codegen.tracing.symbols import Symbol
 from ust.formats.dtypes import BOOL, DType
+from ust.formats.format import as_format
 from ust.planner import conversion
 
-from . import binding, dense_products, products, tensor
+from . import binding, calls, dense_products, functions, gradients, products, tensor, tracing
 from .interop import View, is_sparse, view_of
 from .interop.numpy_arrays import NUMPY
 from .interop.transfers import common_device
@@ -19,18 +26,129 @@ def matmul(
     out: Any = None,
     alpha: Any = 1,
     beta: Any = 0,
+    format: Any = None,
+    semiring: Any = None,
+    prolog: Mapping[str, Callable[[Any], Any]] | None = None,
+    epilog: Callable[[Any], Any] | None = None,
     *,
     compute_dtype: Any = None,
     backend: str | None = None,
 ) -> Any:
-    """`alpha * (a @ b) + beta * out`, with NumPy's rules for vectors, batches and broadcasting.
+    """`epilog(alpha * (a @ b) + beta * out)`, with NumPy's rules for vectors and batches.
 
-    The result is an array of the dense operand's library. With `beta` 0, `out` is not read. On a
-    GPU, `backend` forces "generated" kernels or "cusparse".
+    The result is a tensor if both factors are sparse, and else an array of the dense one's library.
+    With `beta` 0, `out` is not read. `prolog` maps "a" or "b" to a function of its stored values.
+    `semiring` is a name such as "min_plus", or `(add, multiply, identity)`. On a GPU, `backend`
+    forces "generated" kernels or "cusparse".
     """
-    return planned_matmul(
-        None, a, b, out, *products.options(out, alpha, beta, compute_dtype, backend)
-    )
+    if format is semiring is prolog is epilog is None and is_plain(a, b, alpha):
+        options = products.options(out, alpha, beta, compute_dtype, backend)
+        return planned_matmul(None, a, b, out, *options)
+    extras = format, semiring, prolog, epilog, compute_dtype, backend
+    return calls.run(matmul_call(a, b, out, alpha, beta, *extras))
+
+
+def is_plain(a: Any, b: Any, alpha: Any) -> bool:
+    """Whether a product is one that views keep programs for, or one for BLAS."""
+    if isinstance(a, Symbol) or isinstance(b, Symbol) or isinstance(alpha, Symbol):
+        return False
+    return not (_is_sparse(b) and _is_sparse(a)) and not gradients.wanted(a, b, alpha)
+
+
+def _is_sparse(operand: Any) -> bool:
+    if isinstance(operand, tensor.Tensor):
+        return not operand._view.storage.format.is_strided
+    return is_sparse(operand) and tracing.describe(operand).sparse
+
+
+def matmul_call(
+    a: Any,
+    b: Any,
+    out: Any,
+    alpha: Any,
+    beta: Any,
+    format: Any,
+    semiring: Any,
+    prolog: Mapping[str, Callable[[Any], Any]] | None,
+    epilog: Callable[[Any], Any] | None,
+    compute_dtype: Any,
+    backend: str | None,
+) -> calls.Call:
+    if prolog is not None and not (isinstance(prolog, Mapping) and set(prolog) <= {"a", "b"}):
+        raise TypeError(f'prolog maps "a" or "b" to a function, as in {{"a": abs}}; not {prolog!r}')
+    is_live = isinstance(alpha, Symbol) or gradients.wanted(alpha)
+    options, factors = products.options(out, 1 if is_live else alpha, beta, compute_dtype, backend)
+    if backend == "cusparse":
+        raise ValueError('backend="cusparse" serves only a plain product of sparse and dense')
+    alpha = alpha if is_live else factors[0] if options.alpha else None
+    addend = (factors[-1], out) if options.beta else (None, None)
+    hooks = (prolog or {}).get("a"), (prolog or {}).get("b"), epilog
+    settings = as_semiring(semiring), *hooks, options.compute_dtype, out is not None, format
+    retraces = any(hooks) or not isinstance(semiring, str | None)
+    return calls.Call(_matmul, (a, b, alpha, *addend), settings, out, format, retraces)
+
+
+def _matmul(
+    a: Symbol,
+    b: Symbol,
+    alpha: Symbol | None,
+    beta: Symbol | None,
+    previous: Symbol | None,
+    semiring: Semiring | None,
+    prolog_a: Callable[[Any], Any] | None,
+    prolog_b: Callable[[Any], Any] | None,
+    epilog: Callable[[Any], Any] | None,
+    compute_dtype: DType | None,
+    has_out: bool,
+    format: Any,
+) -> Symbol:
+    a, b = (x if f is None else mapped(f, x) for f, x in ((prolog_a, a), (prolog_b, b)))
+    dtype = a.trace.common_type([x for x in (a, b, alpha, beta) if x is not None])
+    if compute_dtype is not None:
+        options = products.Options(compute_dtype=compute_dtype)
+        dtype, compute = products.result_types(NUMPY, dtype, dtype, options, None)
+        a, b = elementwise.astype(a, compute), elementwise.astype(b, compute)
+    ndim = max(a.ndim, b.ndim, 2) - (a.ndim < 2) - (b.ndim < 2)
+    result = contractions.matmul(a, b, semiring, has_out or _is_dense(format, ndim))
+    if alpha is not None:
+        result = elementwise.multiply(alpha, result)
+    if beta is not None and previous is not None:
+        calls.check_shape(previous.shape, result.shape)
+        result = elementwise.add(result, elementwise.multiply(beta, previous))
+    if epilog is not None:
+        result = mapped(epilog, result)
+    is_rounded = compute_dtype is not None and result.dtype == compute
+    return elementwise.astype(result, dtype) if is_rounded else result
+
+
+def _is_dense(format: Any, ndim: int) -> bool:
+    return format is not None and as_format(format, ndim).is_strided
+
+
+@calls.operation
+def einsum(
+    *arguments: Any, out: Any = None, format: Any = None, semiring: Any = None, optimize: Any = True
+) -> calls.Call:
+    """NumPy's `einsum`, for any mix of sparse and dense operands, and over any semiring.
+
+    The planner always orders the contractions, whatever `optimize` says.
+    """
+    if arguments and isinstance(arguments[0], str):
+        text, operands = arguments[0], arguments[1:]
+    else:
+        output = arguments[-1] if len(arguments) % 2 else None
+        text, operands = from_sublists(arguments[1::2], output), arguments[:-1:2]
+    if not operands:
+        raise TypeError('einsum takes subscripts and operands, as in einsum("ij,j->i", A, x)')
+    settings = text, as_semiring(semiring), out is not None, format
+    retraces = not isinstance(semiring, str | None)
+    return calls.Call(_einsum, operands, (settings,), out, format, retraces)
+
+
+def _einsum(*arguments: Any) -> Symbol:
+    *operands, (text, semiring, has_out, format) = arguments
+    ndim = len(parse(text, [each.shape for each in operands]).output)
+    return contractions.einsum(operands, text, semiring, has_out or _is_dense(format, ndim))
 
 
 def planned_matmul(
@@ -113,7 +231,9 @@ def terms_of(operator: str, a: Any, b: Any) -> tuple[View, View, DType]:
     return left, right, dtype
 
 
-def _combine(operator: str, a: Any, b: Any) -> tensor.Tensor:
+def _combine(operator: str, a: Any, b: Any) -> Any:
+    if not (_is_sparse(a) and _is_sparse(b)):
+        return (functions.add if operator == "add" else functions.subtract)(a, b)
     left, right, dtype = terms_of(operator, a, b)
     return tensor.Tensor(
         left.derive(lambda storage: conversion.combine(operator, storage, right.storage, dtype))

@@ -276,6 +276,8 @@ def plan(
     given = inspect.signature(operation).bind(*operands, **options)
     given.apply_defaults()
     if operation is operations.matmul:
+        for name in ("format", "semiring", "prolog", "epilog"):
+            del given.arguments[name]
         summed = any(isinstance(given.arguments[name], Sum) for name in "ab")
         return (_SumPlan if summed else _ProductPlan)(target, **given.arguments)
     return _AssemblyPlan(operation, target, given.arguments)

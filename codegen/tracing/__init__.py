@@ -1,0 +1,1 @@
+"""NumPy's operations, each defined once, on symbols that stand for arrays."""

@@ -1,0 +1,46 @@
+"""Users' own functions, applied to the entries of a symbol."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ust.formats.dtypes import BOOL
+
+from ..expression import Apply
+from .symbols import Symbol, broadcast
+
+
+def mapped(function: Callable[..., Any], x: Symbol, coordinates: bool = False) -> Symbol:
+    """`function` of each stored value, and of its coordinates if asked. The pattern is `x`'s."""
+    positions = [x.coordinate(axis) for axis in range(x.ndim)] if coordinates else []
+    result = spanning(called(function, x, *positions), [x])
+    return result.restricted(x.stored) if x.sparse else result
+
+
+def called(function: Callable[..., Any], *arguments: Symbol) -> Symbol:
+    """`function` at points where all of its arguments are present. It has the first one's shape."""
+    first = arguments[0]
+    returned = function(*(replace(each, sparse=False) for each in arguments))
+    if returned is None or isinstance(returned, tuple):
+        raise TypeError(f"{_name(function)} must return one value, not {type(returned).__name__}")
+    like, result = broadcast(first, first.trace.lift(returned))
+    if like.shape != first.shape:
+        raise ValueError(f"{_name(function)} turns shape {first.shape} into {result.shape}")
+    return replace(result, sparse=False, number=None, shape=first.shape)
+
+
+def spanning(result: Symbol, arguments: Sequence[Symbol]) -> Symbol:
+    """Only an operand gives an axis its extent, so one that a function ignored may have to stay.
+
+    The sparse ones stay anyway, in the mask that the caller adds.
+    """
+    for each in arguments:
+        spanned = [result, *(other for other in arguments if other.sparse)]
+        if set(each.expression.free).difference(*(other.expression.free for other in spanned)):
+            either = (each.within(BOOL), result.expression, result.expression)
+            result = result.holding(Apply("select", either))
+    return result
+
+
+def _name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", "the function")

@@ -1,0 +1,137 @@
+"""A call of an operation: traced once for each kind of operands, and then only looked up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
+
+import ust
+from ust.codegen.tracing import elementwise
+from ust.codegen.tracing.symbols import Symbol, as_number, is_structural
+from ust.formats.dtypes import FLOAT16, is_bfloat16
+from ust.formats.format import as_format
+from ust.planner.formula import Formula
+
+from . import tracing
+from .interop import library_of
+from .methods import Algebra
+
+P = ParamSpec("P")
+
+_MOST_FORMULAS = 4096
+
+
+class Call(NamedTuple):
+    """`function(*operands, *options)`, once the operands are symbols. An operand may be None."""
+
+    function: Callable[..., Symbol]
+    operands: Sequence[Any]
+    options: tuple[Any, ...] = ()
+    out: Any = None
+    format: Any = None
+    # A user's function takes part, and what it captured may have changed since the last call.
+    retraces: bool = False
+
+
+class _Prepared(NamedTuple):
+    formula: Formula
+    places: tuple[tuple[str, int], ...]  # each operand's name, and its place in the call
+
+
+_prepared: dict[Hashable, _Prepared] = {}
+
+
+def operation(describe: Callable[P, Call]) -> Callable[P, Any]:
+    """The public function that runs what `describe` returns. `ust.plan` reads `__wrapped__`."""
+
+    @wraps(describe)
+    def function(*arguments: P.args, **keywords: P.kwargs) -> Any:
+        return run(describe(*arguments, **keywords))
+
+    return function
+
+
+def run(call: Call) -> Any:
+    for each in call.operands:
+        if isinstance(each, Symbol):
+            if call.out is not None:
+                raise TypeError("a traced function cannot write to out=; return the result instead")
+            return _applied(call, [x if x is None else each.trace.lift(x) for x in call.operands])
+    return ust.evaluation.evaluate(*prepare(call), call.out)
+
+
+def prepare(call: Call) -> tuple[Formula, dict[str, Any]]:
+    """The formula of a call on real operands, and those by name."""
+    operands = list(map(_as_operand, call.operands))
+    if call.retraces:
+        result, _ = _traced(call, operands)
+        return tracing.formula_of(result), tracing.operands_of(result)
+    kinds = [*map(_kind, operands), call.out is None or _kind(call.out)]
+    key: Hashable = call.function, call.options, call.format, *kinds
+    if (found := _prepared.get(key)) is None:
+        exact = key, *(repr(each) for each in operands if as_number(each) is not None)
+        if (found := _prepared.get(exact)) is None:
+            result, names = _traced(call, operands)
+            places = tuple((name, names.index(name)) for name in tracing.operands_of(result))
+            if len(_prepared) >= _MOST_FORMULAS:
+                _prepared.clear()
+            found = _Prepared(tracing.formula_of(result), places)
+            _prepared[exact if result.trace.reads_numbers else key] = found
+    return found.formula, {name: operands[place] for name, place in found.places}
+
+
+def _as_operand(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return np.asarray(value)
+    return value[()] if type(value) is np.ndarray and not value.ndim else value
+
+
+def _kind(value: Any) -> Hashable:
+    """What a formula depends on, unless it has read a number."""
+    if type(value) is np.ndarray:
+        return value.shape, value.dtype
+    if isinstance(value, Algebra):
+        return tracing.describe(value), value._view.library  # type: ignore[attr-defined]
+    if value is None or as_number(value) is not None:
+        return type(value), value if is_structural(value) else None
+    return tracing.describe(value), type(value)
+
+
+def _traced(call: Call, operands: Sequence[Any]) -> tuple[Symbol, list[str | None]]:
+    """The result, and the name that each operand got."""
+    trace = tracing.start(each for each in operands if each is not None)
+    symbols = [each if each is None else trace.operand(each) for each in operands]
+    result = _applied(call, symbols)
+    if call.out is not None:
+        result = _fitted(result, call.out)
+    return result, [None if x is None else getattr(x.expression, "operand", None) for x in symbols]
+
+
+def _applied(call: Call, symbols: Sequence[Symbol | None]) -> Symbol:
+    result = call.function(*symbols, *call.options)
+    if call.format is None:
+        return result
+    format = as_format(call.format, result.ndim)
+    return replace(result, format=format, sparse=result.sparse and not format.is_strided)
+
+
+def _fitted(result: Symbol, out: Any) -> Symbol:
+    """The result as `out` will hold it."""
+    library_of(out).writable(out)
+    shape, dtype, _ = tracing.describe(out)
+    check_shape(shape, result.shape)
+    if result.format is not None and not result.format.is_strided:
+        raise ValueError("out is dense, so it cannot go with a sparse format=")
+    source, target = (FLOAT16 if is_bfloat16(each) else each for each in (result.dtype, dtype))
+    if not np.can_cast(source, target, "same_kind"):
+        raise TypeError(f"out has type {dtype}, which cannot hold a result of type {result.dtype}")
+    return replace(elementwise.astype(result, dtype), sparse=False)
+
+
+def check_shape(out: tuple[int, ...], result: tuple[int, ...]) -> None:
+    if out != result:
+        raise ValueError(f"out has shape {out}, but the result has shape {result}")

@@ -1,0 +1,128 @@
+"""Elementwise functions and reductions, for tensors, other libraries' arrays and traced values."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ust.codegen.tracing import elementwise, reductions
+from ust.codegen.tracing.reductions import Axes
+
+from .calls import Call, operation
+from .products import as_dtype
+
+__all__ = [
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and",
+    "bitwise_or", "bitwise_xor", "cbrt", "ceil", "clip", "conj", "cos", "cosh", "divide", "equal",
+    "erf", "exp", "exp2", "expm1", "floor", "floor_divide", "gelu", "greater", "greater_equal",
+    "hypot", "imag", "invert", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "log1p",
+    "log2", "log10", "logical_and", "logical_not", "logical_or", "logical_xor", "max", "maximum",
+    "mean", "min", "minimum", "multiply", "negative", "not_equal", "positive", "power", "real",
+    "reciprocal", "relu", "remainder", "rint", "rsqrt", "sigmoid", "sign", "silu", "sin", "sinh",
+    "softmax", "sqrt", "square", "sum", "tan", "tanh", "trunc", "where",
+]  # fmt: skip
+
+
+def _published(name: str, describe: Callable[..., Call]) -> Callable[..., Any]:
+    meaning = elementwise.FUNCTIONS[name].__doc__ or f"`{name}`, as in NumPy and SciPy."
+    describe.__name__ = describe.__qualname__ = name
+    describe.__doc__ = f"{meaning} Elementwise, and sparse if absent entries give zero."
+    return operation(describe)
+
+
+def _unary(name: str) -> Callable[..., Any]:
+    def describe(x: Any, /, out: Any = None, *, format: Any = None) -> Call:
+        return Call(elementwise.FUNCTIONS[name], (x,), (), out, format)
+
+    return _published(name, describe)
+
+
+def _binary(name: str) -> Callable[..., Any]:
+    def describe(a: Any, b: Any, out: Any = None, *, format: Any = None) -> Call:
+        return Call(elementwise.FUNCTIONS[name], (a, b), (), out, format)
+
+    return _published(name, describe)
+
+
+add, subtract, multiply, divide = map(_binary, ["add", "subtract", "multiply", "divide"])
+floor_divide, remainder, power = map(_binary, ["floor_divide", "remainder", "power"])
+minimum, maximum, atan2, hypot = map(_binary, ["minimum", "maximum", "atan2", "hypot"])
+equal, less, less_equal = map(_binary, ["equal", "less", "less_equal"])
+not_equal, greater, greater_equal = map(_binary, ["not_equal", "greater", "greater_equal"])
+logical_and, logical_or, logical_xor = map(_binary, ["logical_and", "logical_or", "logical_xor"])
+bitwise_and, bitwise_or, bitwise_xor = map(_binary, ["bitwise_and", "bitwise_or", "bitwise_xor"])
+
+positive, negative, abs, sign = map(_unary, ["positive", "negative", "abs", "sign"])
+conj, real, imag = map(_unary, ["conj", "real", "imag"])
+logical_not, invert = map(_unary, ["logical_not", "invert"])
+floor, ceil, trunc, rint = map(_unary, ["floor", "ceil", "trunc", "rint"])
+square, reciprocal = map(_unary, ["square", "reciprocal"])
+sqrt, rsqrt, cbrt = map(_unary, ["sqrt", "rsqrt", "cbrt"])
+exp, exp2, expm1, erf = map(_unary, ["exp", "exp2", "expm1", "erf"])
+log, log2, log10, log1p = map(_unary, ["log", "log2", "log10", "log1p"])
+sin, cos, tan, asin, acos, atan = map(_unary, ["sin", "cos", "tan", "asin", "acos", "atan"])
+sinh, cosh, tanh = map(_unary, ["sinh", "cosh", "tanh"])
+asinh, acosh, atanh = map(_unary, ["asinh", "acosh", "atanh"])
+isnan, isinf, isfinite = map(_unary, ["isnan", "isinf", "isfinite"])
+relu, sigmoid, silu = map(_unary, ["relu", "sigmoid", "silu"])
+
+
+@operation
+def gelu(x: Any, /, out: Any = None, *, approximate: str = "none", format: Any = None) -> Call:
+    """`x` times the normal distribution function of `x`, or torch's "tanh" approximation."""
+    return Call(elementwise.gelu, (x,), (approximate,), out, format)
+
+
+@operation
+def clip(x: Any, min: Any = None, max: Any = None, out: Any = None, *, format: Any = None) -> Call:
+    """`x`, kept between two limits. Either may be None."""
+    return Call(elementwise.clip, (x, min, max), (), out, format)
+
+
+@operation
+def where(condition: Any, x: Any, y: Any, out: Any = None, *, format: Any = None) -> Call:
+    """`x` where the condition is nonzero, and `y` elsewhere."""
+    return Call(elementwise.where, (condition, x, y), (), out, format)
+
+
+@operation
+def sum(
+    x: Any, axis: Axes = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+) -> Call:
+    """As in NumPy. A matrix's sums are dense; the result is sparse if two sparse axes remain."""
+    return Call(reductions.sum, (x,), (_axes(axis), _dtype(dtype), keepdims), out)
+
+
+@operation
+def mean(
+    x: Any, axis: Axes = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+) -> Call:
+    """As in NumPy: absent entries count as zeros."""
+    return Call(reductions.mean, (x,), (_axes(axis), _dtype(dtype), keepdims), out)
+
+
+@operation
+def max(x: Any, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Call:
+    """As in NumPy: absent entries count as zeros."""
+    return Call(reductions.max, (x,), (_axes(axis), keepdims), out)
+
+
+@operation
+def min(x: Any, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Call:
+    """As in NumPy: absent entries count as zeros."""
+    return Call(reductions.min, (x,), (_axes(axis), keepdims), out)
+
+
+@operation
+def softmax(x: Any, axis: Axes = -1, mask: Any = None, *, format: Any = None) -> Call:
+    """Only positions where `mask` is nonzero take part, and a row without any is zero.
+
+    The result has the pattern of a sparse mask. Without one, absent entries count as zeros.
+    """
+    return Call(reductions.softmax, (x, mask), (_axes(axis),), None, format)
+
+
+def _axes(axis: Any) -> Axes:
+    return tuple(axis) if isinstance(axis, list) else axis
+
+
+def _dtype(dtype: Any) -> Any:
+    return None if dtype is None else as_dtype(dtype)
