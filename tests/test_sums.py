@@ -67,7 +67,7 @@ def test_scaling_plans_and_other_libraries():
     tensor, expected = ust.asarray(square, "dia + csr"), 2 * square @ x + 3 * x
     assert_same((tensor @ torch.from_numpy(x)).numpy(), square @ x)
     plan = ust.plan(ust.matmul, tensor, x)
-    assert str(plan).count("sum(") == 2
+    assert str(plan).count("sum[") == 2
     assert_same(plan(tensor, x), square @ x)
     assert ust.matmul(tensor, x, out=x, alpha=2, beta=3) is x
     assert_same(x, expected)

@@ -104,3 +104,4 @@ class Algebra(Operators):
     """What only a tensor can do."""
 
     __slots__ = ()
+    __array_ufunc__ = None  # type: ignore[assignment]
