@@ -4,28 +4,46 @@ import ctypes
 import itertools
 import os
 import re
-import threading
+import sys
+import weakref
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from .. import cache as disk
+from ..forks import unlock_cached_properties
 from ..target import Cpu, host
 from . import soft_halves
 
 # llvmlite is not safe from threads, and a child must not inherit it halfway through a compile.
-lock = threading.RLock()
+# The lock is llvmlite's own, which finalisers and other users of it take too.
+lock = llvm.ffi.lib._lock._lock
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+if sys.version_info < (3, 12):
+    os.register_at_fork(after_in_child=unlock_cached_properties)
 
 _library_numbers = itertools.count()
+# An engine keeps some memory for each library that it has ever held, so it is replaced in time.
+_LIBRARIES_PER_ENGINE = 128
 _OPTIONS = {"loop_vectorization": False, "slp_vectorization": False, "loop_unrolling": False}
 
 
-def load(name: str, source: str, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
-    """A library that maps each export to its address, and stays loaded while it is referred to."""
+class Library:
+    """Maps each export to its address, and stays loaded while it is referred to."""
+
+    def __init__(self, code: Any, engine: Any) -> None:
+        self._code = code
+        # Left to the garbage collector, the engine might go before the code.
+        weakref.finalize(self, lambda _: code.close(), engine).atexit = False
+
+    def __getitem__(self, export: str) -> int:
+        return self._code[export]
+
+
+def load(name: str, source: str, exports: Sequence[str], imports: Mapping[str, int]) -> Library:
     cpu = host()
     if cpu.name == "sse2" and re.search(r"\bhalf\b", source):
         source += soft_halves.SOURCE
@@ -37,7 +55,9 @@ def load(name: str, source: str, exports: Sequence[str], imports: Mapping[str, i
             library.import_symbol(symbol, address)
         for symbol in exports:
             library.export_symbol(symbol)
-        return library.link(_engine(), f"{name}.{next(_library_numbers)}")
+        number = next(_library_numbers)
+        engine = _engine(number // _LIBRARIES_PER_ENGINE)
+        return Library(library.link(engine, f"{name}.{number}"), engine)
 
 
 def assembly(source: str, cpu: Cpu) -> str:
@@ -62,7 +82,11 @@ def _optimised(source: str, cpu: Cpu) -> Any:
     for option, value in _OPTIONS.items():
         setattr(options, option, value)
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # llvmlite never frees a manager: an empty `_dispose` comes first among its base classes.
+    llvm.newpassmanagers.NewPassManager._dispose(manager)
+    manager.detach()
     return module
 
 
@@ -76,6 +100,6 @@ def _machine(cpu: Cpu) -> Any:
     )
 
 
-@cache
-def _engine() -> Any:
-    return immortal(llvm.create_lljit_compiler(_machine(host()), use_jit_link=True))
+@lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
+    return llvm.create_lljit_compiler(_machine(host()), use_jit_link=True)

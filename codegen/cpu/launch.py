@@ -4,7 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -68,7 +68,7 @@ class _Compiled(NamedTuple):
     entry: int
     buffers: list[str]
     scalars: list[str]
-    library: Any
+    library: jit.Library
 
 
 @lru_cache(maxsize=1024)
@@ -80,7 +80,7 @@ def _compiled(kernel: Kernel) -> _Compiled:
 
 
 @lru_cache(maxsize=1024)
-def _loaded(name: str, source: str) -> Any:
+def _loaded(name: str, source: str) -> jit.Library:
     return jit.load(name, source, [ENTRY], {})
 
 

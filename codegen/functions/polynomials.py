@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 
-import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from ..kernel.nodes import Expr
 from .notation import like, limits, op
@@ -22,10 +22,10 @@ def approximation(
 @cache
 def _economised(series: Sequence[float], low: float, high: float, error: float) -> list[float]:
     """Dropping the last Chebyshev components of a series leaves nearly the best polynomial."""
-    taylor = np.polynomial.Polynomial(series).trim(error * 1e-30)
-    components = taylor.convert((low, high), np.polynomial.Chebyshev)
+    taylor = Polynomial(series).trim(error * 1e-30)
+    components = taylor.convert((low, high), Chebyshev)
     kept = components.trim(error)
-    dropped = (components - kept).convert(kind=np.polynomial.Polynomial)
+    dropped = (components - kept).convert(kind=Polynomial)
     return (taylor - dropped).coef[: len(kept)].tolist()
 
 
