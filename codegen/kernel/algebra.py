@@ -56,10 +56,8 @@ def constant(value: Any, dtype: DType = INT64) -> Expr:
     """
     if isinstance(value, Expr):
         return value
-    if isinstance(value, int) and dtype.kind in "iu":
-        span = 1 << 8 * dtype.itemsize
-        lowest = -span // 2 if dtype.kind == "i" else 0
-        return Const((value - lowest) % span + lowest, type=Type(dtype))
+    if isinstance(value, int) and dtype == INT64:  # an index must not wrap unseen
+        return Const(int(np.int64(value)), type=Type(dtype))
     if dtype == BOOL and value == -math.inf:
         return FALSE
     return _converted(value, dtype)
