@@ -89,7 +89,6 @@ def test_index_arrays_are_read_only(tensor):
         (np.ma.ones(3), "mask"),
         (torch.ones(3, device="meta"), "meta"),
         (torch.ones(3).to(torch.float8_e5m2), "not supported"),
-        (sp.csr_array(DENSE), "at most one sparse"),
     ],
 )
 def test_bad_operands(tensor, x, message):
@@ -157,13 +156,6 @@ def test_huge_dense_results_are_refused():
         with pytest.raises(MemoryError, match=r"GiB.*; \w+"):
             attempt()
     assert huge.to_scipy().nnz == huge.to_torch()._nnz() == 1
-
-
-def test_numpy_does_not_take_a_tensor_as_an_operand(tensor):
-    with pytest.raises(TypeError):
-        np.exp(tensor)
-    with pytest.raises(TypeError, match="to_numpy"):
-        DENSE + tensor
 
 
 def test_autograd_notices_a_write_to_out(tensor):

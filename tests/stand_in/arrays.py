@@ -15,8 +15,7 @@ _FUNCTIONS = """abs absolute add all any arange argsort array_equal ascontiguous
     multiply negative nonzero not_equal ones ones_like ravel remainder repeat reshape searchsorted
     sort stack subtract sum take tile transpose unique where zeros zeros_like"""
 _METHODS = """all any argmax argsort astype conj copy cumsum fill flatten max mean min nonzero ravel
-    repeat reshape sort squeeze sum swapaxes take transpose view __abs__ __invert__ __neg__
-    __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
+    repeat reshape sort squeeze sum swapaxes take transpose view __abs__ __invert__ __neg__"""
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _TYPES = """bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 intp float16 float32 float64
     complex64 complex128 dtype result_type"""
@@ -153,7 +152,9 @@ class ndarray:
 
     def __array_function__(self, function, types, args, kwargs):
         name = function.__name__
-        return namespace[name](*args, **kwargs) if name in namespace else NotImplemented
+        if name not in namespace or any(map(_is_foreign, args)):
+            return NotImplemented
+        return namespace[name](*args, **kwargs)
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
         if method != "__call__":
@@ -161,9 +162,21 @@ class ndarray:
         return self.__array_function__(ufunc, (), inputs, kwargs)
 
 
+def _is_foreign(value):
+    return hasattr(type(value), "__array_ufunc__") and not isinstance(value, ndarray | np.ndarray)
+
+
+def _operator(name):
+    """CuPy leaves an operand of another library to that library."""
+    call = _delegate(name, getattr(np.ndarray, name))
+    return lambda *args: NotImplemented if any(map(_is_foreign, args)) else call(*args)
+
+
 def _add_members():
     operators = [f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")]
-    for name in _METHODS.split() + operators:
+    for name in (*operators, "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
+        setattr(ndarray, name, _operator(name))
+    for name in _METHODS.split():
         setattr(ndarray, name, _delegate(name, getattr(np.ndarray, name)))
     for name in ("shape", "strides", "dtype", "itemsize", "size", "ndim", "nbytes"):
         setattr(ndarray, name, property(lambda self, name=name: getattr(self._host, name)))
