@@ -5,6 +5,7 @@ from importlib import import_module
 import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16")
 import pytest
 import stand_in
+from guard_pages import guarding
 from stand_in import interpreter
 from support import interpreting
 
@@ -26,6 +27,12 @@ def interpreted(has_gpu, monkeypatch):
     monkeypatch.setattr(launch, "prepare", interpreting)
     if not has_gpu:
         monkeypatch.setattr(gpu_launch, "prepare", interpreter.prepare)
+
+
+@pytest.fixture
+def guarded(monkeypatch):
+    """Run the CPU's kernels with every array against a guard page."""
+    monkeypatch.setattr(launch, "prepare", guarding)
 
 
 @pytest.fixture

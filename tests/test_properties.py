@@ -1,7 +1,7 @@
 """Random formats, shapes, types and strides against dense NumPy.
 
-Each seed runs compiled or interpreted on the CPU, on one thread or split, or else on a GPU (or its
-stand-in). UST_TEST_SEEDS runs more of them.
+Each seed runs compiled, against guard pages or interpreted on the CPU, on one thread or split, or
+else on a GPU (or its stand-in). UST_TEST_SEEDS runs more of them.
 """
 
 import os
@@ -56,6 +56,8 @@ def draw(request):
         request.getfixturevalue("eager_threads")
     if seed % 5 == 4:
         request.getfixturevalue("interpreted")
+    elif seed % 5:
+        request.getfixturevalue("guarded")
     return Draw(seed, device)
 
 
