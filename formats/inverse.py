@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
 
-from .axes import Axis, Difference, Dimension, Remainder, Skew
+from .axes import MAX_EXTENT, Axis, Difference, Dimension, Remainder, Skew, as_quotient
 
 Form: TypeAlias = Mapping[Axis, int]  # the coefficient of each level's coordinate
 
@@ -47,6 +47,8 @@ def invert(dimensions: tuple[Dimension, ...], axes: tuple[Axis, ...]) -> Inverse
             raise NotInvertible(f"`{axis}` is already determined by the levels before it", position)
         forms[axis] = {axis: 1}
         derived |= _extend(forms)
+        if any(abs(factor) > MAX_EXTENT for form in forms.values() for factor in form.values()):
+            raise NotInvertible("blocks within blocks span more than 2**56", position)
     for dimension in dimensions:
         if dimension not in forms:
             raise NotInvertible(_missing(dimension, axes), dimension)
@@ -82,7 +84,7 @@ def determined(axis: Axis, known: Iterable[Axis]) -> bool:
 
 def _steps(forms: Mapping[Axis, Form]) -> Iterator[tuple[Axis, Form, int | None]]:
     for axis, form in forms.items():
-        if isinstance(axis, Remainder):
+        if isinstance(axis, Remainder) and as_quotient(axis.whole)[1] * axis.divisor <= MAX_EXTENT:
             if quotient := forms.get(axis.whole // axis.divisor):
                 yield axis.whole, _combine(axis.divisor, quotient, 1, form), axis.divisor
         elif isinstance(axis, Skew):

@@ -11,7 +11,7 @@ import numpy as np
 from .axes import MAX_EXTENT, Skew
 from .devices import device_of, module_of
 from .dtypes import Array, DType, holds, index_type, narrowest_index_type, value_type
-from .format import TensorFormat
+from .format import MAX_LEVELS, TensorFormat
 from .levels import Coded, Level, LevelView
 from .storage import Storage, level_sizes, val_shape
 
@@ -20,6 +20,8 @@ _STRAY_DIAGONAL = 2**32  # how far outside the tensor a diagonal may lie, as Sci
 
 def checked_shape(shape: Iterable[Any]) -> tuple[int, ...]:
     extents = tuple(map(operator.index, shape))
+    if len(extents) > MAX_LEVELS:
+        raise ValueError(f"a tensor has at most {MAX_LEVELS} dimensions, not {len(extents):,}")
     if not all(0 <= extent <= MAX_EXTENT for extent in extents):
         raise ValueError(f"every extent must be from 0 to 2**56, but the shape is {extents}")
     return extents
@@ -50,7 +52,13 @@ def validated(
     arrays = tuple(_index_arrays(format, k, given, batches) for k, given in enumerate(indices))
     storage = Storage(format, shape, arrays, readable(val))
     levels = list(format.levels)
-    walked = np.ndindex(batches) if format.is_sparse and all(batches) else ()
+    # Batches with empty arrays are all alike, and a small file can declare any number of them.
+    differ = any(array.size for level in arrays for array in level.values())
+    walked = (
+        np.ndindex(batches if differ else (1,) * len(batches))
+        if format.is_sparse and all(batches)
+        else ()
+    )
     counts = {_walk(storage, batch, levels) for batch in walked}
     if len(counts) > 1:
         raise ValueError("every batch must hold the same number of entries")

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ust.formats.dtypes import Array
+from ust.formats.format import MAX_PARTS
 from ust.planner.problem import Hints
 
 from .creation import from_levels
@@ -81,6 +82,8 @@ def _nested(**groups: Sequence[Tensor]) -> State:
 
 
 def _members(group: str, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> list[Tensor]:
+    if len(header[group]) > MAX_PARTS:
+        raise ValueError(f"a tensor has at most {MAX_PARTS} {group}, not {len(header[group]):,}")
     members = []
     for n, inner in enumerate(header[group]):
         prefix = f"{group}.{n}."

@@ -11,16 +11,20 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo, is_z
 
 from numpy.lib import format as npy
 
+from ..planner import memory
+
+MAX_MEMBERS = 10_000
+
 # The most that each method can expand its input by.
 _EXPANSIONS = {ZIP_STORED: 1, ZIP_DEFLATED: 1032}
 # What zipfile, NumPy, JSON or a constructor may raise on a damaged archive.
 _DAMAGE = (
+    ArithmeticError,
     AttributeError,
     BadZipFile,
     EOFError,
     LookupError,
     OSError,
-    OverflowError,
     RuntimeError,
     SyntaxError,
     TokenError,
@@ -49,6 +53,10 @@ def open_archive(file: BinaryIO) -> ZipFile:
     """An archive whose members are no larger than the file allows."""
     size = file.seek(0, os.SEEK_END)
     archive = ZipFile(file)
+    if len(archive.infolist()) > MAX_MEMBERS:
+        raise ValueError(
+            f"it has {len(archive.infolist()):,} members, and the limit is {MAX_MEMBERS:,}"
+        )
     if sum(member.compress_size for member in archive.infolist()) > size:
         raise ValueError(f"its members declare more than the file's {size:,} bytes")
     for member in archive.infolist():
@@ -59,6 +67,8 @@ def open_archive(file: BinaryIO) -> ZipFile:
                 f"{member.filename} declares {member.file_size:,} bytes, "
                 f"but takes only {member.compress_size:,}"
             )
+    if (total := sum(member.file_size for member in archive.infolist())) > memory.PHYSICAL:
+        raise memory.refusal(total, f"the arrays of {file.name}", "load it on a larger machine")
     return archive
 
 

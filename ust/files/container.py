@@ -18,6 +18,7 @@ from .archive import check_array, open_archive, reporting_damage, require_zip
 
 VERSION = 1
 _HEADER = "ust.json"
+_MAX_HEADER_BYTES = 2**22
 _DAMAGED = "not a valid .ust file"
 # .npy has no name for these types, so their bits are stored as integers.
 _CARRIERS: dict[str, DType] = {"bfloat16": np.dtype(np.uint16)}
@@ -40,7 +41,9 @@ def read_container(path: Path) -> Tensor:
         require_zip(file, ".ust")
         with reporting_damage(_DAMAGED):
             archive = open_archive(file)
-            header = json.loads(archive.read(_find(archive, _HEADER)))
+            if _find(archive, _HEADER).file_size > _MAX_HEADER_BYTES:
+                raise ValueError(f"{_HEADER} is over the limit of {_MAX_HEADER_BYTES:,} bytes")
+            header = json.loads(archive.read(_HEADER))
             version = header["version"]
             if type(version) is not int or version < 1:
                 raise ValueError(f"its version is {version!r}")
@@ -65,9 +68,10 @@ def _member(name: str) -> ZipInfo:
 
 
 def _find(archive: ZipFile, name: str) -> ZipInfo:
-    if name not in archive.namelist():
-        raise KeyError(name)
-    return archive.getinfo(name)
+    try:
+        return archive.getinfo(name)
+    except KeyError:
+        raise KeyError(name) from None
 
 
 def _read_array(archive: ZipFile, name: str, type_name: str) -> Array:

@@ -15,7 +15,7 @@ from ..formats.validation import whole_root
 from ..tensor import Tensor
 from .entry_lines import checked_coords, listed, write_entries
 from .streams import open_text
-from .text_table import LineError, TextTable, quoted
+from .text_table import LineError, TextTable, numbered_lines, quoted
 
 # The format has no place for a shape, but other readers skip comments.
 _SHAPE_COMMENT = re.compile(r"\s*#\s*ust\s+shape\s*:([^#]*)", re.IGNORECASE)
@@ -50,7 +50,7 @@ def write_frostt(file: BinaryIO, tensor: Tensor) -> None:
 
 def _read_start(file: TextIO) -> tuple[int, tuple[int, ...] | None, int]:
     """The number of dimensions, the shape if it is given, and the line that tells them."""
-    for line, text in enumerate(file, 1):
+    for line, text in numbered_lines(file):
         comment = _SHAPE_COMMENT.match(text)
         words = (comment[1] if comment else text.partition("#")[0]).split()
         if comment:

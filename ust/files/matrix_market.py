@@ -14,7 +14,7 @@ from ..formats.dtypes import Array, narrowest_index_type
 from ..tensor import Tensor
 from .entry_lines import checked_coords, listed, write_entries
 from .streams import open_text
-from .text_table import LineError, TextTable, quoted
+from .text_table import LineError, TextTable, numbered_lines, quoted
 
 _BANNER = re.compile(r"%+\s*matrixmarket\s(.*)", re.IGNORECASE)
 _EXAMPLE = "%%MatrixMarket matrix coordinate real general"
@@ -104,7 +104,7 @@ def _read(file: TextIO) -> coo_array:
 
 
 def _read_header(file: TextIO) -> _Header:
-    lines = ((line, text.strip()) for line, text in enumerate(file, 1) if text.strip())
+    lines = ((line, text.strip()) for line, text in numbered_lines(file) if text.strip())
     banner_line, (kind, layout, field, symmetry) = _read_banner(lines)
     line, text = next((item for item in lines if not item[1].startswith("%")), (0, ""))
     if not text:
@@ -166,7 +166,7 @@ def _read_records(header: _Header, table: TextTable) -> Array:
     errors = []
     for field in fields:
         try:
-            return table.read({**indices, **_VALUE_COLUMNS[field]})
+            return table.read({**indices, **_VALUE_COLUMNS[field]}, min(header.count + 1, _LARGEST))
         except LineError as error:
             errors.append(error)
     furthest = max(errors, key=lambda error: error.line)
@@ -182,8 +182,7 @@ def _check_count(header: _Header, table: TextTable, found: int) -> None:
     if found > header.count:
         raise LineError(
             table.line_of(header.count),
-            f"one entry too many: line {header.size_line} calls for {header.count}, "
-            f"but the file holds {found}",
+            f"one entry too many: line {header.size_line} calls for {header.count}",
         )
 
 

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import TextIO
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..formats.dtypes import Array
 
+MAX_LINE = 2**20  # characters
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _FORTRAN_REAL = re.compile(r"[+-]?[0-9.]+[dD][+-]?[0-9]+")
 
@@ -26,10 +28,22 @@ class LineError(ValueError):
         return f"line {self.line}: {self.cause}"
 
 
+class LongLine(LineError):
+    """It is never read, so there is nothing more to say about it."""
+
+
 def quoted(text: str) -> str:
     """A piece of a file, made short and printable for a message."""
     text = text.strip()
     return repr(text if len(text) <= 60 else text[:60] + "...")
+
+
+def numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
+    """A small compressed file can hold a line that no memory can."""
+    for line, text in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+        if len(text) > MAX_LINE:
+            raise LongLine(line, f"a line is limited to {MAX_LINE:,} characters")
+        yield line, text
 
 
 class TextTable:
@@ -41,10 +55,12 @@ class TextTable:
         self._comment = comment
         self._last_line = (start, "")
 
-    def read(self, columns: Mapping[str, type[np.number]]) -> Array:
-        """A record for each row, which must hold exactly the given columns."""
+    def read(self, columns: Mapping[str, type[np.number]], most: int | None = None) -> Array:
+        """A record for each row, which must hold exactly the given columns, up to `most` rows."""
         try:
-            return self._parse(self._lines(), np.dtype(list(columns.items())))
+            return self._parse(islice(self._rows(), most), np.dtype(list(columns.items())))
+        except LongLine:
+            raise
         except ValueError:
             # `loadtxt` counts rows and not lines, but it stops reading at the faulty one.
             line, text = self._last_line
@@ -52,14 +68,16 @@ class TextTable:
 
     def line_of(self, row: int) -> int:
         """The line that holds a row. It reads the file again, so it is for error messages."""
-        rows = (self._last_line[0] for text in self._lines() if self._words(text))
+        rows = (self._last_line[0] for _ in self._rows())
         return next(islice(rows, row, None))
 
-    def _lines(self) -> Iterator[str]:
+    def _rows(self) -> Iterator[str]:
         self._file.seek(0)
-        for numbered in islice(enumerate(self._file, 1), self._start, None):
-            self._last_line = numbered
-            yield numbered[1]
+        no_row = "", self._comment
+        for numbered in islice(numbered_lines(self._file), self._start, None):
+            if numbered[1].lstrip()[:1] not in no_row:
+                self._last_line = numbered
+                yield numbered[1]
 
     def _words(self, text: str) -> list[str]:
         return text.partition(self._comment)[0].split()
