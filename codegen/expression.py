@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ust.formats.axes import Dimension
-from ust.formats.dtypes import DType
+from ust.formats.dtypes import BOOL, DType, accumulator_type
 
 from .kernel.text import SYMBOLS
 
@@ -226,8 +226,38 @@ class Assignment:
         return f"{self.output} = {self.value}"
 
     @cached_property
-    def reductions(self) -> list[Reduce]:
-        return [node for node in nodes(self.value) if isinstance(node, Reduce)]
+    def accesses(self) -> list[Access]:
+        """The pattern first, and the output last unless it is read too."""
+        leading = [self.pattern] if self.pattern else []
+        return list(dict.fromkeys([*leading, *accesses(self.value), self.output]))
+
+    @cached_property
+    def reductions(self) -> dict[Reduce, DType]:
+        return outer_reductions(self.value, self.dtype)
+
+
+def typed_children(expression: Expression, dtype: DType) -> list[tuple[Expression, DType]]:
+    """Each with the type that it is computed in."""
+    match expression:
+        case Typed(value, own):
+            return [(value, accumulator_type(own))]
+        case Apply("mask" | "select", (condition, *values)):
+            return [(condition, BOOL), *((value, dtype) for value in values)]
+    return [(child, dtype) for child in expression.children]
+
+
+def outer_reductions(expression: Expression, dtype: DType) -> dict[Reduce, DType]:
+    """Those inside no other, each with the type that its value is needed in."""
+    found: dict[Reduce, DType] = {}
+    seen, waiting = set(), [(expression, dtype)]
+    while waiting:
+        node, type = pair = waiting.pop()
+        if isinstance(node, Reduce):
+            found[node] = type if found.get(node, BOOL) == BOOL else found[node]
+        elif pair not in seen:
+            seen.add(pair)
+            waiting += reversed(typed_children(node, type))
+    return found
 
 
 def nodes(expression: Expression) -> Iterator[Expression]:

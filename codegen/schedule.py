@@ -47,6 +47,9 @@ class Loop:
     )
     sliced: bool = False  # a task takes only the positions in its slice
     spread: int = 0  # on a GPU, the axis of the grid that iterations lie along: 1, 2 or 3
+    jams: bool = False  # the copies of a step over stored positions share the loops inside
+    # With several sparse operands, those whose coordinates it visits. The others are looked up.
+    over: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         last = self.steps[-1]
@@ -54,7 +57,10 @@ class Loop:
             raise ScheduleError(f"the last step of `{self}` would leave iterations over")
 
     def __str__(self) -> str:
-        notes = [name for name in ("preloads", "interleaved", "sliced") if getattr(self, name)]
+        flags = "preloads", "interleaved", "sliced", "jams"
+        notes = [name for name in flags if getattr(self, name)]
+        if self.over:
+            notes.insert(0, f"over {' or '.join(self.over)}")
         if self.spread:
             notes.append(f"spread along {'xyz'[self.spread - 1]}")
         if self.prefetch:
@@ -75,6 +81,11 @@ class Schedule:
     loops: tuple[Loop, ...]
     windows: frozenset[Axis] = frozenset()
     fused: bool = False  # whether a product and its addition are rounded once
+    # The operands' levels that are looked up in a table by coordinate, and not by bisection.
+    tables: frozenset[tuple[str, int]] = frozenset()
+    # For a sparse result whose last index is reached out of order:
+    workspace: int = 0  # how many tiers of flags mark its coordinates
+    drain: Loop | None = None  # a mask's loop that reads the workspace, in place of the marks
     # For GPUs:
     group: int = 1  # how many threads share a vector
     atomic: bool = False  # sums are added to an output that is clear already
@@ -87,6 +98,9 @@ class Schedule:
             lines.insert(0, f"in a window of {', '.join(sorted(map(str, self.windows)))}")
         notes = {
             "fused multiply-add": self.fused,
+            **{f"a table of level {k} of {name}": True for name, k in sorted(self.tables)},
+            f"a workspace with {self.workspace} tiers of marks": self.workspace and not self.drain,
+            f"a workspace read by `{self.drain}`": self.drain,
             f"groups of {self.group} threads": self.group > 1,
             f"shares of {self.share} entries": self.share,
             "atomic sums": self.atomic,

@@ -1,6 +1,7 @@
 """Where an expression can be present, given which of its operands are sparse."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from itertools import product
 from typing import TypeAlias
 
@@ -23,23 +24,34 @@ NEEDS_ANY = frozenset(
 )
 
 
-def support(expression: Expression, sparse: Collection[str]) -> Support:
-    """A mask's condition may be false at some of these points too."""
+def support(
+    expression: Expression, sparse: Collection[str], every_reduction: bool = False
+) -> Support:
+    """A mask's condition may be false at some of these points too.
+
+    With `every_reduction`, one that would be dense by itself counts as a source as well.
+    """
+    inner = partial(support, sparse=sparse, every_reduction=every_reduction)
     match expression:
         case Access(operand) if operand in sparse:
             return frozenset([frozenset([expression])])
-        case Reduce(term) if is_sparse(term, expression.free, sparse):
+        case Reduce(term) if every_reduction or is_sparse(term, expression.free, sparse):
             return frozenset([frozenset([expression])])
         case Typed(value) | Stored(value):
-            return support(value, sparse)
+            return inner(value)
         case Apply(operator, operands) if operator in NEEDS_FIRST:
-            return support(operands[0], sparse)
+            return inner(operands[0])
         case Apply(operator, operands) if operator in NEEDS_ALL:
-            choices = product(*(support(each, sparse) for each in operands))
+            choices = product(*map(inner, operands))
             return _minimal(frozenset().union(*choice) for choice in choices)
         case Apply(operator, operands) if operator in NEEDS_ANY:
-            return _minimal(sources for each in operands for sources in support(each, sparse))
+            return _minimal(sources for each in operands for sources in inner(each))
     return EVERYWHERE
+
+
+def ordered(alternatives: Support) -> list[list[Access | Reduce]]:
+    """The same in every process, so that generated code is too."""
+    return sorted((sorted(sources, key=str) for sources in alternatives), key=str)
 
 
 def _minimal(alternatives: Iterable[frozenset[Access | Reduce]]) -> Support:

@@ -54,9 +54,9 @@ class Stream:
         operands = {
             each: Operand(builder, each, type) for each, type in zip(accesses(value), self.types)
         }
-        nest = Nest(builder, self.schedule, list(operands.values()), operands)
+        nest = Nest(builder, self.schedule, operands[accesses(value)[0]], operands)
         for points in nest.walk(self.schedule.loops):
             for point in points:
-                stored = builder.let("value", nest.evaluate(value, point, dtype))
+                stored = builder.let("value", nest.at(point).value(value, dtype))
                 kept = builder.let("kept", cast(stored, BOOL)) if self.drops_zeros else TRUE
                 yield Entry(point.coordinates, stored, kept)

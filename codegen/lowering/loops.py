@@ -8,81 +8,109 @@ it serve them all at once, which is how a tile of the output stays in registers.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
+from operator import and_
 from typing import TypeAlias, TypeVar
 
 from ust.formats.axes import Axis, Remainder
-from ust.formats.dtypes import BOOL, DType
+from ust.formats.dtypes import BOOL
 from ust.formats.inverse import Form, invert
 from ust.formats.levels import Coded
 
-from ..expression import Access, Apply, Expression, Literal, Reduce
-from ..kernel.algebra import apply, cast, constant, lane, load, ramp
+from ..expression import Access, Expression, accesses
+from ..kernel.algebra import constant, lane, load, ramp
 from ..kernel.builder import KernelBuilder, parameter
-from ..kernel.nodes import ONE, TRUE, ZERO, Expr, Ramp
+from ..kernel.nodes import FALSE, ONE, TRUE, ZERO, Expr, Ramp
 from ..schedule import Loop, Schedule, ScheduleError
+from ..support import ordered, support
+from .finding import looked_up, lower_bound
 from .merging import Segment, union
 from .operands import Operand, identifier, slice_names, window_names
 from .points import Point, Span
 from .steps import steps
+from .values import Totals, Values
 
 Points: TypeAlias = list[Point]
 T = TypeVar("T")
 
 
 class Nest:
-    """The loops of one kernel. They visit the union of the entries of `drivers`.
+    """The loops of one kernel.
 
-    The drivers have the same levels over the same axes. Every other operand is dense.
+    A loop visits the stored coordinates of the operands that it is `over`, or else of the `driver`.
+    The `sought` operands are looked up, each level as soon as its coordinate is known.
     """
 
     def __init__(
         self,
         builder: KernelBuilder,
         schedule: Schedule,
-        drivers: Sequence[Operand],
+        driver: Operand | None,
         operands: Mapping[Access, Operand],
+        sought: Sequence[Operand] = (),
     ) -> None:
-        self.builder, self.schedule = builder, schedule
-        self.drivers, self.operands = drivers, operands
-        self.axes = drivers[0].axes if drivers else ()
+        self.builder, self.schedule, self.operands = builder, schedule, operands
+        self.driver, self.sought = driver, sought
+        self.needed: Expression | None = None  # if set, loops skip where it is absent
+        first = driver or next(iter(sought), None)
+        self.axes, indices = (first.axes, first.indices) if first else ((), ())
         # Loops may run along other axes than the levels do: a diagonal's rows, say.
-        indices = drivers[0].indices if drivers else ()
         looped = (loop.axis for loop in schedule.loops if loop.axis.dimensions <= set(indices))
         inverse = invert(indices, tuple(looped))
-        clipped = set(schedule.windows).union(*(driver.overhanging for driver in drivers))
+        clipped = set(schedule.windows if driver else ()).union(first.overhanging if first else ())
         # A level that no loop runs along has a coordinate that follows, and may not exist.
         clipped.update(axis for axis in self.axes if inverse.derived.get(axis, 1) is None)
-        self.forms, self.clipped = (
-            inverse.forms,
-            [axis for axis in inverse.forms if axis in clipped],
-        )
+        self.forms = inverse.forms
+        self.clipped = [axis for axis in inverse.forms if axis in clipped]
         self.computed: dict[str, Expr] = {}  # bounds that the kernel finds for itself
 
-    def walk(self, loops: Sequence[Loop], points: Points | None = None) -> Iterator[Points]:
-        points = points or [Point()]
+    @classmethod
+    def joining(
+        cls,
+        builder: KernelBuilder,
+        schedule: Schedule,
+        operands: Mapping[Access, Operand],
+        expression: Expression,
+    ) -> "Nest":
+        """Loops over where an expression is present. Its sparse operands are sorted and unique."""
+        patterns = {operands[access].pattern for access in accesses(expression)}
+        sought = [each for each in operands.values() if each.leads and each.name in patterns]
+        nest = cls(builder, schedule, None, operands, sought)
+        nest.needed = expression
+        return nest
+
+    def walk(
+        self, loops: Sequence[Loop], points: Points | None = None, skips: bool = True
+    ) -> Iterator[Points]:
+        points = points or [self.bind(Point(), Point())]
         if not loops:
             yield points
             return
-        for inner in self._loop(loops[0], points):
-            for point in inner:
-                self._load_early(point)
-            yield from self.walk(loops[1:], inner)
+        with self.builder.when(self.may_hold(points[0]) if skips else TRUE):
+            for inner in self._loop(loops[0], points):
+                for point in inner:
+                    self._load_early(point)
+                yield from self.walk(loops[1:], inner, skips)
 
-    def evaluate(
-        self, expression: Expression, point: Point, dtype: DType, total: Expr = ZERO
-    ) -> Expr:
-        """`total` is the value of the expression's sum."""
-        match expression:
-            case Access():
-                return cast(point.value(self.operands[expression]), dtype)
-            case Literal(value):
-                return constant(value, dtype)
-            case Apply(operator, operands):
-                values = (self.evaluate(each, point, dtype, total) for each in operands)
-                return apply(operator, *values)
-            case Reduce():
-                return total
-        raise TypeError(expression)
+    def at(self, point: Point, totals: Totals | None = None) -> Values:
+        return Values(self.builder, self.operands, point, totals or {})
+
+    def may_hold(self, point: Point, totals: Totals | None = None) -> Expr:
+        """Whether the patterns so far leave room for the expression to be present."""
+        sparse = {each.name for each in self.operands.values() if not each.format.is_strided}
+
+        def holds(source: Expression) -> Expr:
+            if isinstance(source, Access):
+                return point.holds(self.operands[source])
+            return totals[source].found if totals else anywhere(source.children[0])
+
+        def anywhere(expression: Expression) -> Expr:
+            found = FALSE
+            for sources in ordered(support(expression, sparse, every_reduction=True)):
+                found |= reduce(and_, map(holds, sources), TRUE)
+            return found
+
+        return anywhere(self.needed) if self.needed else TRUE
 
     def bounds(self, names: tuple[str, str]) -> tuple[Expr, Expr]:
         start, stop = (self.computed.get(name, parameter(name)) for name in names)
@@ -92,8 +120,9 @@ class Nest:
         start, stop = self.bounds(window_names(axis))
         if isinstance(axis, Remainder) and axis not in self.schedule.windows:
             start, stop = ZERO, constant(axis.divisor)
-        if axis in self.axes and self.drivers[0].format.stretches(k := self.axes.index(axis)):
-            origin, size = self.drivers[0].bounds(k)
+        driver = self.driver
+        if driver and axis in self.axes and driver.format.stretches(k := self.axes.index(axis)):
+            origin, size = driver.bounds(k)
             stop = stop.min(origin + size)
         return start, stop
 
@@ -104,19 +133,23 @@ class Nest:
                     point.value(operand)
 
     def _loop(self, loop: Loop, points: Points) -> Iterator[Points]:
-        k = self.axes.index(loop.axis) if loop.axis in self.axes else None
-        if loop.interleaved:
-            return self._interleaved(loop, points)
-        if k is None or (level := self.drivers[0].format.levels[k]).full:
+        leaders = [each for each in self.sought if each.name in loop.over]
+        if self.driver and loop.axis in self.axes:
+            level = self.driver.format.levels[k := self.axes.index(loop.axis)]
+            if loop.interleaved:
+                return self._interleaved(loop, points, self.driver)
+            if isinstance(level, Coded):
+                return self._decoded(loop, points, self.driver, level, k)
+            leaders = [] if level.full else [self.driver]
+        if not leaders:
             return self._counted(loop, points)
-        if isinstance(level, Coded):
-            return self._decoded(loop, points, level, k)
-        segments = [self._segment(loop, points, driver, k) for driver in self.drivers]
+        segments = [self._segment(loop, points, leader) for leader in leaders]
         if loop.lookahead or len(segments) > 1:
             return self._merged(loop, points, segments)
         return self._stored(loop, points, segments[0])
 
-    def _segment(self, loop: Loop, points: Points, driver: Operand, k: int) -> Segment:
+    def _segment(self, loop: Loop, points: Points, driver: Operand) -> Segment:
+        k = driver.axes.index(loop.axis)
         try:
             start, stop = _shared(loop, [point.children(driver, k) for point in points])
         except KeyError:
@@ -124,6 +157,10 @@ class Nest:
         if loop.sliced:
             first, last = self.bounds(slice_names(driver.name, k))
             start, stop = start.max(first), stop.min(last)
+        segment = Segment(driver, k, start, stop)
+        if loop.over and loop.axis in self.schedule.windows:
+            outer, ends = points[0].coordinates, self.window(loop.axis)
+            start, stop = (lower_bound(self.builder, segment, outer, end) for end in ends)
         return Segment(driver, k, start, stop)
 
     def _counted(self, loop: Loop, points: Points) -> Iterator[Points]:
@@ -137,7 +174,7 @@ class Nest:
                 start, stop = start.max(low), stop.min(high)
         for copies in steps(self.builder, loop, start, stop):
             yield [
-                self._bind(point, Point({loop.axis: coordinate}, mask=mask, copies=(copy,)))
+                self.bind(point, Point({loop.axis: coordinate}, mask=mask, copies=(copy,)))
                 for point in points
                 for copy, (coordinate, mask) in enumerate(copies)
             ]
@@ -158,6 +195,7 @@ class Nest:
             if loop.preloads and len(copies) > 1:
                 index = driver.value_index(ramp(first, len(copies)), outer.coordinates)
                 values = self.builder.let("values", load(driver.val, index))
+            jammed: Points = []
             for copy, (position, mask) in enumerate(copies):
                 view = driver.view(k, outer.coordinates, outer.mask & mask)
                 here = Point(
@@ -167,11 +205,20 @@ class Nest:
                     mask,
                     (copy,),
                 )
-                yield from self._guarded(loop, points, here)
+                if not loop.jams:
+                    yield from self._guarded(loop, points, here)
+                elif self._completed(loop.axis, outer):
+                    raise ScheduleError(f"`{loop}` has to test each coordinate, so it cannot jam")
+                else:
+                    jammed += (self.bind(point, here) for point in points)
+            if jammed:
+                yield jammed
 
-    def _decoded(self, loop: Loop, points: Points, level: Coded, k: int) -> Iterator[Points]:
+    def _decoded(
+        self, loop: Loop, points: Points, driver: Operand, level: Coded, k: int
+    ) -> Iterator[Points]:
         """A loop that follows a coded level's cursor."""
-        (driver,), builder, outer = self.drivers, self.builder, points[0]
+        builder, outer = self.builder, points[0]
         parent = _shared(loop, [point.span(driver, k - 1).start for point in points])
         lanes = max(step.lanes for step in loop.steps)
         for cursor in outer.cursors or [level.cursor(builder, driver.view(k, {}), parent, lanes)]:
@@ -182,15 +229,15 @@ class Nest:
                     here = Point({loop.axis: slot.coordinate}, spans, mask=mask, copies=(copy,))
                     yield from self._guarded(loop, points, here, constant(slot.valid, BOOL))
 
-    def _interleaved(self, loop: Loop, points: Points) -> Iterator[Points]:
+    def _interleaved(self, loop: Loop, points: Points, driver: Operand) -> Iterator[Points]:
         """A vector loop over a dense root, in the order that the level below keeps it in."""
-        (driver,), (outer,) = self.drivers, points
+        (outer,) = points
         level = driver.format.levels[1]
         assert isinstance(level, Coded)
         for ((places, mask),) in steps(self.builder, loop, *self.window(loop.axis)):
             parents, cursors = level.across(self.builder, driver.view(1, {}, mask), places)
             here = Point({loop.axis: parents}, mask=mask, copies=(0,))
-            yield [replace(self._bind(outer, here), cursors=cursors)]
+            yield [replace(self.bind(outer, here), cursors=cursors)]
 
     def _prefetch(self, loop: Loop, driver: Operand, k: int, outer: Point, position: Expr) -> None:
         if loop.prefetch:
@@ -211,7 +258,7 @@ class Nest:
         self, loop: Loop, points: Points, here: Point, inside: Expr = TRUE
     ) -> Iterator[Points]:
         """Bind a stored coordinate, and skip it if it lies outside the tensor or the window."""
-        inner = [self._bind(point, here) for point in points]
+        inner = [self.bind(point, here) for point in points]
         for axis in self._completed(loop.axis, points[0]):
             value = _shared(loop, [point.coordinates[axis] for point in inner])
             start, stop = self.window(axis)
@@ -225,20 +272,24 @@ class Nest:
         with self.builder.when(inside):
             yield inner
 
-    def _bind(self, outer: Point, here: Point) -> Point:
+    def bind(self, outer: Point, here: Point) -> Point:
         """`outer` with what one more loop has decided, and every coordinate that follows."""
         coordinates = {**outer.coordinates, **here.coordinates}
         for derived, form in self.forms.items():
             if derived not in coordinates and form.keys() <= coordinates.keys():
                 value = sum((coordinates[level] * factor for level, factor in form.items()), ZERO)
                 coordinates[derived] = self.builder.let(identifier(derived), value)
-        return Point(
+        point = Point(
             coordinates,
             {**outer.spans, **here.spans},
             {**outer.values, **here.values},
             outer.mask & here.mask,
             outer.copies + here.copies,
+            tabled=outer.tabled,
         )
+        for operand in self.sought:
+            point = looked_up(point, operand, self.schedule.tables)
+        return point
 
     def _completed(self, axis: Axis, point: Point) -> list[Axis]:
         """The clipped axes that a loop over `axis` is the last to decide."""

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from operator import or_
+from operator import and_, or_
 from typing import NamedTuple
 
 from ust.formats.dtypes import INT64
 
 from ..kernel.algebra import cast, lane_count, ramp, select
 from ..kernel.builder import KernelBuilder
-from ..kernel.nodes import TRUE, Expr
+from ..kernel.nodes import TRUE, ZERO, Expr
 from .operands import Coordinates, Operand
 from .points import Span
 
@@ -33,30 +33,44 @@ def union(
     The body has no branch on which segments hold it, since no processor could predict one.
     """
     cursors = [builder.variable("cursor", segment.start) for segment in segments]
-    with builder.repeat_while(
-        reduce(or_, (c < segment.stop for c, segment in zip(cursors, segments)))
-    ):
-        places = [builder.let("position", cursor) for cursor in cursors]
-        alone = len(segments) == 1
-        heads = [
-            builder.let(
-                "head", _coordinate(segment, outer, place, TRUE if alone else place < segment.stop)
-            )
-            for segment, place in zip(segments, places)
-        ]
-        least = builder.let("least", reduce(Expr.min, heads))
-        spans = []
-        for segment, cursor, place, head in zip(segments, cursors, places, heads):
-            if segment.operand.format.groups(segment.k):
-                length = _run_length(builder, segment._replace(start=place), outer, least, lanes)
-            else:
-                length = builder.let("present", cast(head.equals(least), INT64))
-            builder.assign(cursor, place + length)
-            spans.append(Span(place, length))
-        yield least, spans
+
+    def phase(walked: Sequence[int], all_have_more: bool) -> Iterator[tuple[Expr, list[Span]]]:
+        more = [cursors[n] < segments[n].stop for n in walked]
+        with builder.repeat_while(reduce(and_ if all_have_more else or_, more)):
+            places = [builder.let("position", cursor) for cursor in cursors]
+            heads = {
+                n: builder.let(
+                    "head",
+                    coordinate_at(segments[n], outer, places[n], TRUE if all_have_more else inside),
+                )
+                for n, inside in zip(walked, more)
+            }
+            least = builder.let("least", reduce(Expr.min, heads.values()))
+            spans = [Span(place, ZERO) for place in places]
+            for n, head in heads.items():
+                if segments[n].operand.format.groups(segments[n].k):
+                    rest = segments[n]._replace(start=places[n])
+                    length = _run_length(builder, rest, outer, least, lanes)
+                else:
+                    # Against the others' heads and not the least, which would add a step's delay.
+                    leads = (head <= other for m, other in heads.items() if m != n)
+                    length = builder.let("present", cast(reduce(and_, leads, TRUE), INT64))
+                builder.assign(cursors[n], places[n] + length)
+                spans[n] = Span(places[n], length, readable=all_have_more)
+            yield least, spans
+
+    every = range(len(segments))
+    last = all(each.k == each.operand.format.tail - 1 for each in segments)
+    if len(segments) != 2 or not last:  # each phase has its own copy of the loops inside
+        yield from phase(every, len(segments) == 1)
+        return
+    for walked in (every, [0], [1]):
+        yield from phase(walked, True)
 
 
-def _coordinate(segment: Segment, outer: Coordinates, position: Expr, inside: Expr) -> Expr:
+def coordinate_at(
+    segment: Segment, outer: Coordinates, position: Expr, inside: Expr = TRUE
+) -> Expr:
     level, view = (
         segment.operand.format.levels[segment.k],
         segment.operand.view(segment.k, outer, inside),
@@ -76,7 +90,7 @@ def _run_length(
     with builder.repeat_while(found.equals(lanes)):
         builder.assign(probe, probe + lanes)
         positions = builder.let("ahead", ramp(probe, lanes))
-        ahead = _coordinate(
+        ahead = coordinate_at(
             segment, outer, positions, builder.let("inside", positions < segment.stop)
         )
         builder.assign(found, lane_count(ahead.equals(coordinate)))

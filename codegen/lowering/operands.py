@@ -5,11 +5,11 @@ Kernels name their parameters, and the functions here supply a value for each na
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ust.formats.axes import Axis, Digit, Dimension, Remainder, Skew
 from ust.formats.dtypes import INT64, Array
@@ -96,17 +96,46 @@ class IndexArray:
         self.builder.prefetch(self.buffer, self.offset + self.stride * index)
 
 
+class Typing(NamedTuple):
+    """What a kernel is specialised to."""
+
+    types: tuple[tuple[str, StorageType], ...]
+    # Operands whose sparse levels are another's, or its first ones, each with that leader.
+    followers: tuple[tuple[str, str], ...] = ()
+
+
+def operands_of(
+    builder: KernelBuilder, accesses: Iterable[Access], typing: Typing, output: Access | None = None
+) -> dict[Access, Operand]:
+    types, leaders = dict(typing.types), dict(typing.followers)
+    return {
+        each: Operand(builder, each, types[each.operand], each == output, leaders.get(each.operand))
+        for each in accesses
+    }
+
+
 class Operand:
     """One access to one tensor. Its axes are over the assignment's indices."""
 
     def __init__(
-        self, builder: KernelBuilder, access: Access, type: StorageType, writable: bool = False
+        self,
+        builder: KernelBuilder,
+        access: Access,
+        type: StorageType,
+        writable: bool = False,
+        leader: str | None = None,
     ) -> None:
+        self.pattern = leader or access.operand  # whose positions its values are at
         self.builder, self.name, self.type, self.writable = builder, access.operand, type, writable
         self.format, self.indices = type.format, access.indices
         self.axes = type.format.axes_over(access.indices)
         self.overhanging = {axis.at(self._renaming) for axis in type.overhanging}
         self.val = Buffer(f"{self.name}_val", type.val.dtype, writable, access.immediate)
+
+    @property
+    def leads(self) -> bool:
+        """Whether loops have to walk or search its levels."""
+        return self.pattern == self.name and not self.format.is_strided
 
     @property
     def _renaming(self) -> dict[Dimension, Dimension]:

@@ -18,6 +18,7 @@ class Span(NamedTuple):
 
     start: Expr
     length: Expr = ONE
+    readable: bool = False  # whether `start` is a position even if the coordinate is absent
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,12 @@ class Point:
     """One copy of a loop body. Under a vector loop, coordinates and positions may be vectors."""
 
     coordinates: Coordinates = field(default_factory=dict)
-    spans: Mapping[tuple[str, int], Span] = field(
-        default_factory=dict
-    )  # by operand and sparse level
+    spans: Mapping[tuple[str, int], Span] = field(default_factory=dict)  # by pattern and level
     values: Mapping[str, Expr] = field(default_factory=dict)  # those that are loaded already
     mask: Expr = TRUE
     copies: tuple[int, ...] = ()  # which copy this is, in each enclosing loop
     cursors: Sequence[Cursor] = ()  # over the next level, if the lanes walk it together
+    tabled: frozenset[tuple[str, int]] = frozenset()  # levels whose table holds this segment
 
     @property
     def turn(self) -> int:
@@ -44,7 +44,7 @@ class Point:
             return Span(ZERO)
         level = operand.format.levels[k]
         if not level.full:
-            return self.spans[operand.name, k]
+            return self.spans[operand.pattern, k]
         parent, view = self.span(operand, k - 1), operand.view(k, self.coordinates)
         position = level.locate(view, parent.start, operand.axes[k].at(self.coordinates))
         # Position 0 stands in under an absent parent, since reading `first` there is always safe.
@@ -55,13 +55,26 @@ class Point:
     def children(self, operand: Operand, k: int) -> tuple[Expr, Expr]:
         """The positions of level `k` to visit from here."""
         level, view = operand.format.levels[k], operand.view(k, self.coordinates)
-        start, length = self.span(operand, k - 1)
+        start, length, _ = self.span(operand, k - 1)
         return level.first(view, start), level.first(view, start + length)
+
+    def holds(self, operand: Operand) -> Expr:
+        """Whether the operand has an entry here, as far as the loops have come."""
+        keys = ((operand.pattern, k) for k in reversed(range(operand.format.tail)))
+        return next((self.spans[key].length > 0 for key in keys if key in self.spans), TRUE)
+
+    def index(self, operand: Operand) -> Expr:
+        """Of the operand's value here."""
+        position = self.span(operand, operand.format.tail - 1).start
+        return operand.value_index(position, self.coordinates)
 
     def value(self, operand: Operand) -> Expr:
         """The operand's value here, or zero where it is absent."""
         if operand.name in self.values:
             return self.values[operand.name]
-        position, length = self.span(operand, operand.format.tail - 1)
-        index = operand.value_index(position, self.coordinates)
-        return operand.builder.let(operand.name, load(operand.val, index, self.mask & (length > 0)))
+        index, span = self.index(operand), self.span(operand, operand.format.tail - 1)
+        if span.readable:
+            value = select(span.length > 0, load(operand.val, index, self.mask), 0)
+        else:
+            value = load(operand.val, index, self.mask & (span.length > 0))
+        return operand.builder.let(operand.name, value)

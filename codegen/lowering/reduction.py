@@ -1,4 +1,4 @@
-"""Assignments to a dense output, with sums kept in registers."""
+"""Assignments to an output whose slots are known: a dense one, or one with an operand's pattern."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -8,35 +8,43 @@ from ust.formats.dtypes import BOOL
 from ust.formats.inverse import closure
 from ust.formats.storage import StorageType
 
-from ..expression import Apply, Assignment, Expression, accesses
-from ..kernel.algebra import apply, cast, lane_count, lane_sum, select, zero
+from ..expression import SUM, Assignment, accesses
+from ..kernel.algebra import cast, constant, lane_count
 from ..kernel.builder import KernelBuilder
-from ..kernel.nodes import ZERO, Buffer, Const, Expr, Kernel, Type, Var
-from ..schedule import Loop, Schedule, ScheduleError, Step
-from .loops import Nest, Points
-from .operands import Operand
+from ..kernel.nodes import ZERO, Buffer, Const, Expr, Kernel
+from ..schedule import Loop, Schedule, ScheduleError
+from .loops import Nest
+from .operands import Typing, operands_of
 from .points import Point
 from .shares import shares
+from .sums import reduce_over
 from .tiles import tile_sums
+from .values import Total, Totals
 
 ALARM = Buffer("alarm", BOOL, writable=True)
 
 
 @lru_cache(maxsize=1024)
-def lower_dense(
-    assignment: Assignment, typed: tuple[tuple[str, StorageType], ...], schedule: Schedule
-) -> Kernel:
+def lower_dense(assignment: Assignment, typing: Typing, schedule: Schedule) -> Kernel:
     """A kernel that sets every element of the output inside its task's window."""
-    builder, types = KernelBuilder(), dict(typed)
-    operands = {
-        access: Operand(builder, access, types[access.operand], access == assignment.output)
-        for access in [*accesses(assignment.value), assignment.output]
-    }
-    drivers = [operand for operand in operands.values() if not operand.format.is_strided]
-    nest = Nest(builder, schedule, drivers, operands)
+    builder = KernelBuilder()
+    nest = nest_for(builder, assignment, typing, schedule)
     for _ in shares(nest):
-        _Reduction(nest, assignment, types).emit()
+        emit(nest, assignment)
     return builder.finish("contract" if assignment.reductions else "map", schedule.group)
+
+
+def nest_for(
+    builder: KernelBuilder, assignment: Assignment, typing: Typing, schedule: Schedule
+) -> Nest:
+    """The first sparse operand drives the loops, and the others are looked up."""
+    operands = operands_of(builder, assignment.accesses, typing, assignment.output)
+    driver, *sought = [operand for operand in operands.values() if operand.leads] or [None]
+    return Nest(builder, schedule, driver, operands, [each for each in sought if each])
+
+
+def emit(nest: Nest, assignment: Assignment) -> None:
+    _Reduction(nest, assignment).emit()
 
 
 def writes_once(
@@ -45,7 +53,7 @@ def writes_once(
     """Whether the loops finish each output element in one visit, which then stores it."""
     partial = {
         axis
-        for access in accesses(assignment.value)
+        for access in ([] if assignment.pattern else accesses(assignment.value))
         for format in [types[access.operand].format]
         for k, axis in enumerate(format.axes_over(access.indices))
         if not format.levels[k].full or format.stretches(k)
@@ -58,6 +66,8 @@ def writes_once(
 
 def output_depth(assignment: Assignment, loops: Sequence[Loop]) -> int:
     """How many loops it takes to reach one output element. The rest only add to it."""
+    if not assignment.reductions:
+        return len(loops)
     for depth in range(len(loops) + 1):
         if closure(loop.axis for loop in loops[:depth]) >= set(assignment.output.indices):
             return depth
@@ -65,108 +75,51 @@ def output_depth(assignment: Assignment, loops: Sequence[Loop]) -> int:
 
 
 class _Reduction:
-    def __init__(
-        self, nest: Nest, assignment: Assignment, types: Mapping[str, StorageType]
-    ) -> None:
+    def __init__(self, nest: Nest, assignment: Assignment) -> None:
         self.nest, self.builder, self.assignment = nest, nest.builder, assignment
         self.output, self.dtype = nest.operands[assignment.output], assignment.dtype
-        loops = nest.schedule.loops
+        loops, reductions = nest.schedule.loops, list(assignment.reductions)
         depth = output_depth(assignment, loops)
         self.outer, self.inner = loops[:depth], loops[depth:]
         self.atomic = nest.schedule.atomic
+        types = {operand.name: operand.type for operand in nest.operands.values()}
         once = writes_once(assignment, types, nest.schedule) and not self.atomic
         self.revisits = not once and not self.atomic
-        if not once and (
-            [assignment.value] != assignment.reductions or self.output.val.dtype != self.dtype
-        ):
+        if not once and ([assignment.value] != reductions or self.output.val.dtype != self.dtype):
             raise ScheduleError(f"loops that revisit {assignment.output} can only add a plain sum")
+        if self.atomic and reductions[0].reducer != SUM:
+            raise ScheduleError("only a sum can be added atomically")
 
     def emit(self) -> None:
         if self.revisits:
             self._clear()
-        for point, total in self._totals():
-            self._store(point, self.nest.evaluate(self.assignment.value, point, self.dtype, total))
+        for point, totals in self._totals():
+            self._store(point, self.nest.at(point, totals).value(self.assignment.value, self.dtype))
 
-    def _totals(self) -> Iterator[tuple[Point, Expr]]:
-        sum = next(iter(self.assignment.reductions), None)
-        if sum is not None and self.nest.schedule.tiled:
-            yield from tile_sums(self.nest, self.assignment, sum.value)
+    def _totals(self) -> Iterator[tuple[Point, Totals]]:
+        nest, reductions = self.nest, self.assignment.reductions
+        if nest.schedule.tiled:
+            (sum,) = reductions
+            for point, total in tile_sums(nest, self.assignment, sum.value):
+                yield point, {sum: Total(total)}
             return
-        for points in self.nest.walk(self.outer):
-            yield from zip(points, self._sums(sum.value, points) if sum else [ZERO] * len(points))
+        onto = self.output if self.revisits else None
+        for points in nest.walk(self.outer):
+            yield from zip(points, reduce_over(nest, self.inner, points, reductions, onto))
 
     def _clear(self) -> None:
         # Innermost, the contiguous index: LLVM turns that loop into a memset.
         contiguous: dict[Axis, bool] = dict(zip(self.output.axes, self.output.type.val.contiguous))
         loops = [Loop(axis) for axis in sorted(contiguous, key=contiguous.__getitem__)]
-        for (point,) in Nest(self.builder, Schedule(tuple(loops)), [], {}).walk(loops):
-            self._store(point, zero(Type(self.dtype)))
-
-    def _sums(self, term: Expression, points: Points) -> list[Expr]:
-        """Run the inner loops, and give each point's sum so far."""
-        outer = {point.copies: point for point in points}
-        accumulators = {point.copies: self._accumulators(point) for point in points}
-        for inner in self.nest.walk(self.inner, points):
-            for point in inner:
-                copies = point.copies[: len(self.outer)]
-                width = max(
-                    (
-                        point.coordinates[loop.axis].type.lanes
-                        for loop in self.inner
-                        if loop.steps[0].lanes > 1
-                    ),
-                    default=1,
-                )
-                turns = accumulators[copies][width]
-                accumulator = turns[point.turn % len(turns)]
-                updated = self._plus(accumulator, term, point)
-                if point.mask != outer[copies].mask:
-                    # An idle lane holds zero times something, which is NaN if that is not finite.
-                    updated = select(point.mask, updated, accumulator)
-                self.builder.assign(accumulator, updated)
-        return [self._total(point, accumulators[point.copies]) for point in points]
-
-    def _accumulators(self, point: Point) -> dict[int, list[Var]]:
-        """For each width of the inner steps, the variables that their copies take turns on."""
-        turns = self.inner[-1].partial_sums if self.inner else 1
-        steps = max(
-            (loop.steps for loop in self.inner), key=lambda steps: steps[0].lanes, default=(Step(),)
-        )
-        lanes = self.output.value_index(ZERO, point.coordinates).type.lanes
-        accumulators = {}
-        for width in dict.fromkeys(step.lanes for step in steps):
-            initial = [zero(Type(self.dtype, lanes * width))] * (
-                turns if width == steps[0].lanes else 1
-            )
-            if self.revisits and width == 1:
-                initial[0] = point.value(self.output)
-            accumulators[width] = [self.builder.variable("sum", each) for each in initial]
-        return accumulators
-
-    def _total(self, point: Point, accumulators: Mapping[int, Sequence[Var]]) -> Expr:
-        parts = [point.value(self.output)] if self.revisits and 1 not in accumulators else []
-        for width, turns in accumulators.items():
-            parts.append(lane_sum(_tree_sum(turns)) if width > 1 else _tree_sum(turns))
-        return _tree_sum(parts)
-
-    def _plus(self, accumulator: Var, term: Expression, point: Point) -> Expr:
-        fuses = self.nest.schedule.fused and self.dtype.kind == "f"
-        if fuses and isinstance(term, Apply) and term.operator == "mul":
-            factors = (self.nest.evaluate(factor, point, self.dtype) for factor in term.operands)
-            return apply("fma", *factors, accumulator)
-        return accumulator + self.nest.evaluate(term, point, self.dtype)
+        (reduction,) = self.assignment.reductions
+        clearing = Nest(self.builder, Schedule(tuple(loops)), None, {})
+        clearing.computed = self.nest.computed
+        for (point,) in clearing.walk(loops):
+            self._store(point, constant(reduction.reducer.identity.value, self.dtype))
 
     def _store(self, point: Point, value: Expr) -> None:
-        index, value = (
-            self.output.value_index(ZERO, point.coordinates),
-            self.builder.let("result", value),
-        )
-        self.builder.store(self.output.val, index, value, point.mask, self.atomic)
+        value = self.builder.let("result", value)
+        self.builder.store(self.output.val, point.index(self.output), value, point.mask, self.atomic)
         if self.assignment.watch and not isinstance(value, Const):
             with self.builder.when(lane_count(cast(value - value, BOOL) & point.mask) > 0):
                 self.builder.store(ALARM, ZERO, 1)
-
-
-def _tree_sum(parts: Sequence[Expr]) -> Expr:
-    half = len(parts) // 2
-    return _tree_sum(parts[:half]) + _tree_sum(parts[half:]) if half else parts[0]

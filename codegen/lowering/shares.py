@@ -21,7 +21,8 @@ def shares(nest: Nest) -> Iterator[None]:
     if not size:
         yield
         return
-    (driver,) = nest.drivers
+    driver = nest.driver
+    assert driver is not None
     k = max(nest.axes.index(loop.axis) for loop in nest.schedule.loops if loop.sliced)
     total = parameter(ITEMS)
     for start in nest.builder.count("share", 0, total, size, spread=1):

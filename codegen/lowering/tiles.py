@@ -19,7 +19,8 @@ def tile_sums(nest: Nest, assignment: Assignment, term: Expression) -> Iterator[
     rows, depth, columns = row_loop.axis, depth_loop.axis, loops[0].axis
     if not (isinstance(rows, Remainder) and isinstance(depth, Remainder)):
         raise ScheduleError("a tile product takes the two axes of a block")
-    (blocks,), builder, width = nest.drivers, nest.builder, loops[0].steps[0].lanes
+    blocks, builder, width = nest.driver, nest.builder, loops[0].steps[0].lanes
+    assert blocks is not None
     (dense,) = (nest.operands[each] for each in accesses(term) if each.operand != blocks.name)
     outer = [loop for loop in loops if loop.axis.dimensions <= set(assignment.output.indices)]
     for (point,) in nest.walk(outer):

@@ -1,0 +1,245 @@
+"""A sparse result whose pattern the loops discover, built in its own order.
+
+The result is flat: dense levels, one run of sparse ones, then dense ones. A task appends while it
+has room, and from then on only counts. So one kernel serves a first pass into scratch memory, a
+count, and a second pass for the tasks that ran out of room.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ust.formats.dtypes import BOOL, INT64, DType
+from ust.formats.inverse import closure
+from ust.formats.storage import StorageType
+
+from ..expression import Access, Assignment, Expression, Reduce, accesses
+from ..kernel.algebra import cast, constant, load, select
+from ..kernel.builder import KernelBuilder, parameter
+from ..kernel.nodes import THREAD, TRUE, ZERO, Buffer, Expr, Kernel
+from ..schedule import Loop, Schedule
+from .loops import Nest
+from .marks import LISTED, Marks, Private
+from .operands import Operand, Typing, operands_of, window_names
+from .points import Point
+from .sums import accumulated, reduce_over
+from .values import Total, Totals, Values
+
+TASK = parameter("task")
+WINDOWS = Buffer("windows", INT64)  # the first loop's start and stop, for each task
+# Where the next entry goes and where the room ends: a row for each thread, or for each task.
+ROOM = Buffer("room", INT64, writable=True)
+LOG = Buffer("log", INT64, writable=True)  # for each task: its start, its end, and its room's end
+ROOM_WORDS, LOG_WORDS = 16, 3  # threads' rows are on cache lines of their own
+
+
+@dataclass(frozen=True)
+class Appending:
+    assignment: Assignment
+    typing: Typing
+    schedule: Schedule
+    result: StorageType
+    prunes: bool = False
+    coordinates: tuple[Expression, ...] = ()  # for each of the result's dimensions, if they move
+
+    @property
+    def operands(self) -> list[Access]:
+        parts = (self.assignment.value, *self.coordinates)
+        return list(dict.fromkeys(access for part in parts for access in accesses(part)))
+
+    @property
+    def dense_levels(self) -> int:
+        """How many lead the result's format."""
+        return self.result.format.run(self.result.format.tail - 1).start
+
+
+@lru_cache(maxsize=1024)
+def lower_appending(appending: Appending, has_threads: bool) -> Kernel:
+    builder = KernelBuilder()
+    row = TASK * parameter("room_by_task")
+    if has_threads:
+        row += THREAD * parameter("room_by_thread")
+    _Appender(builder, appending, builder.let("row", row)).emit()
+    return builder.finish("append")
+
+
+class _Appender:
+    def __init__(self, builder: KernelBuilder, appending: Appending, row: Expr) -> None:
+        self.builder, self.appending, self.row = builder, appending, row
+        self.assignment, self.schedule = appending.assignment, appending.schedule
+        self.operands = operands_of(builder, appending.operands, appending.typing)
+        self.output = Operand(builder, self.assignment.output, appending.result, writable=True)
+        self.start, self.limit = (builder.let("room", load(ROOM, row + n)) for n in range(2))
+        self.cursor = builder.variable("cursor", self.start)
+        self.window = [builder.let("window", load(WINDOWS, TASK * 2 + n)) for n in range(2)]
+        self.nest = self._nest(self.assignment.value)
+
+    def _nest(self, expression: Expression) -> Nest:
+        nest = Nest.joining(self.builder, self.schedule, self.operands, expression)
+        nest.computed.update(zip(window_names(self.schedule.loops[0].axis), self.window))
+        return nest
+
+    def emit(self) -> None:
+        builder, loops, depth = self.builder, self.schedule.loops, self.appending.dense_levels
+        fill = _Gatherer(self).fill if self.schedule.workspace else self._in_order
+        for (point,) in self.nest.walk(loops[:depth], skips=False):
+            fill(loops[depth:], point)
+            self._close(point)
+        builder.store(ROOM, self.row, self.cursor)
+        for n, word in enumerate((self.start, self.cursor, self.limit)):
+            builder.store(LOG, TASK * LOG_WORDS + n, word)
+
+    def _close(self, point: Point) -> None:
+        if depth := self.appending.dense_levels:
+            parent = point.span(self.output, depth - 1).start
+            self.output.format.levels[depth].close(self.output.view(depth, {}), parent, self.cursor)
+
+    @contextmanager
+    def unless_hopeless(self) -> Iterator[None]:
+        """A count that has passed what memory holds need not go on."""
+        with self.builder.when(self.cursor < parameter("most_entries")):
+            yield
+
+    def _in_order(self, loops: Sequence[Loop], parent: Point) -> None:
+        output, reductions = self.output, self.assignment.reductions
+        deciding = {axis for axis in output.axes[: output.format.tail]}
+        if self.appending.coordinates:
+            deciding = set(self.assignment.value.free)
+        depth = next(
+            n
+            for n in range(len(loops) + 1)
+            if closure([*parent.coordinates, *(loop.axis for loop in loops[:n])]) >= deciding
+        )
+        *above, last = loops[:depth]
+        for outer in self.nest.walk(above, [parent]):
+            with self.unless_hopeless():
+                for points in self.nest.walk([last], outer):
+                    if output.format.tail < len(output.axes):
+                        self._append_block(loops[depth:], *points)
+                        continue
+                    totals = [{}] if not reductions else self._totals(loops[depth:], points)
+                    self.append(self.nest.at(*points, *totals))
+
+    def _totals(self, loops: Sequence[Loop], points: list[Point]) -> list[Totals]:
+        reductions = self.assignment.reductions
+        return reduce_over(self.nest, loops, points, reductions, notes_presence=True)
+
+    def append(self, values: Values, fits: Expr | None = None) -> None:
+        """Store an entry whether or not it is present, and step past it only if it is."""
+        value, dtype = self.assignment.value, self.assignment.dtype
+        present = self.nest.may_hold(values.point, values.totals)
+        if self.appending.prunes:
+            present = values.present(value)
+        position = self.builder.let("position", self.cursor)
+        fits = fits or self.builder.let("fits", position < self.limit)
+        self._place(values, position, fits)
+        read = values.if_present if self.appending.prunes else values.value
+        self.builder.store(self.output.val, position, read(value, dtype), fits)
+        self.builder.assign(self.cursor, position + cast(present, INT64))
+
+    def _append_block(self, loops: Sequence[Loop], point: Point) -> None:
+        builder, output, value = self.builder, self.output, self.assignment.value
+        with builder.when(self.nest.may_hold(point)):
+            position = builder.let("position", self.cursor)
+            with builder.when(position < self.limit):
+                self._place(self.nest.at(point), position, TRUE)
+                block = math.prod(output.bounds(k)[1] for k in range(output.format.tail, len(output.axes)))
+                for offset in builder.count("offset", 0, block if output.overhanging else 0):
+                    builder.store(output.val, position * block + offset, 0)
+                for inner in self.nest.walk(loops, [point], skips=False):
+                    for each in inner:
+                        result = self.nest.at(each).value(value, self.assignment.dtype)
+                        index = output.value_index(position, each.coordinates)
+                        builder.store(output.val, index, result, each.mask)
+            builder.assign(self.cursor, position + 1)
+
+    def _place(self, values: Values, position: Expr, fits: Expr) -> None:
+        output, coordinates = self.output, values.point.coordinates
+        if moved := self.appending.coordinates:
+            coordinates = {d: values.value(each, INT64) for d, each in zip(output.indices, moved)}
+        for k in output.format.run(output.format.tail - 1):
+            coordinate = output.axes[k].at(coordinates)
+            output.format.levels[k].append(output.view(k, {}, fits), position, coordinate)
+
+
+class _Gatherer:
+    """Terms arrive out of order along the result's last index, and meet in a dense workspace."""
+
+    def __init__(self, appender: _Appender) -> None:
+        self.appender, self.builder, self.schedule = appender, appender.builder, appender.schedule
+        self.reduction: Reduce
+        self.dtype: DType
+        ((self.reduction, self.dtype),) = appender.assignment.reductions.items()
+        self.terms, self.axis = appender._nest(self.reduction.value), appender.output.axes[-1]
+        self.identity = constant(self.reduction.reducer.identity.value, self.dtype)
+        self.sums = Private(self.builder, "sums", self.dtype)
+
+    def fill(self, loops: Sequence[Loop], parent: Point) -> None:
+        depth = next(n for n, loop in enumerate(loops) if loop.axis in self.reduction.indices)
+        for (point,) in self.appender.nest.walk(loops[:depth], [parent]):
+            with self.appender.unless_hopeless():
+                (self._by_mask if self.schedule.drain else self._by_marks)(loops[depth:], point)
+
+    def _terms(self, loops: Sequence[Loop], point: Point) -> Iterator[tuple[Expr, Values]]:
+        for (inner,) in self.terms.walk(loops, [point]):
+            values = self.terms.at(inner)
+            with self.builder.when(values.present(self.reduction.value)):
+                yield inner.coordinates[self.axis], values
+
+    def _add(self, at: Expr, values: Values) -> None:
+        self.sums[at] = accumulated(values, self.reduction, self.sums[at], self.schedule.fused)
+
+    def _by_marks(self, loops: Sequence[Loop], point: Point) -> None:
+        builder, appender = self.builder, self.appender
+        has_room = builder.let("has_room", appender.cursor < appender.limit)
+        with builder.when(has_room):
+            marks = Marks(builder, self.schedule.workspace)
+            for at, values in self._terms(loops, point):
+                self._add(at, values)
+                marks.add(at)
+            count = marks.drain()
+            fits = builder.let("fits", appender.cursor + count <= appender.limit)
+            with builder.when(fits):
+                for n in builder.count("n", ZERO, count):
+                    here = appender.nest.bind(point, Point({self.axis: marks[n]}))
+                    totals = {self.reduction: Total(self.sums[marks[n]])}
+                    self.sums[marks[n]] = self.identity
+                    appender.append(appender.nest.at(here, totals), TRUE)
+            with builder.when(fits ^ TRUE):
+                for n in builder.count("n", ZERO, count):
+                    self.sums[marks[n]] = self.identity
+                builder.assign(appender.cursor, appender.cursor + count)
+        with builder.when(has_room ^ TRUE):
+            self._count(loops, point)
+
+    def _count(self, loops: Sequence[Loop], point: Point) -> None:
+        """A coordinate is new unless it bears this parent's stamp, which element -1 keeps."""
+        builder, cursor = self.builder, self.appender.cursor
+        stamps, last = Private(builder, "stamps", LISTED), constant(-1)
+        stamp = builder.let("stamp", stamps[last] + 1)
+        stamps[last] = stamp
+        for at, _ in self._terms(loops, point):
+            builder.assign(cursor, cursor + cast(stamps[at].differs(stamp), INT64))
+            stamps[at] = stamp
+
+    def _by_mask(self, loops: Sequence[Loop], point: Point) -> None:
+        """Only the mask's coordinates are cleared and read, so no term has to look for them."""
+        assert self.schedule.drain is not None
+        nest, drain = self.appender.nest, [self.schedule.drain]
+        flags = Private(self.builder, "flags0", BOOL)
+        wanted = self.builder.variable("wanted", 0)
+        for (here,) in nest.walk(drain, [point]):
+            at = here.coordinates[self.axis]
+            self.sums[at], flags[at] = self.identity, 0
+            self.builder.assign(wanted, 1)
+        with self.builder.when(wanted.differs(0)):
+            for at, values in self._terms(loops, point):
+                self._add(at, values)
+                flags[at] = 1
+        for (here,) in nest.walk(drain, [point]):
+            at = here.coordinates[self.axis]
+            self.appender.append(nest.at(here, {self.reduction: Total(self.sums[at], flags[at])}))

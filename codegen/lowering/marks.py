@@ -1,0 +1,87 @@
+"""A set of coordinates that is listed in order, without comparing them.
+
+Each coordinate has a byte, each 64 of those a byte in the tier above, and so on up to one word in a
+register. Marking only stores, so that neighbouring coordinates do not wait for each other.
+"""
+
+import numpy as np
+
+from ust.formats.dtypes import INT64
+
+from ..kernel.algebra import apply, cast, lane_bits, lane_count, load, ramp
+from ..kernel.builder import KernelBuilder, parameter
+from ..kernel.nodes import THREAD, ZERO, Buffer, Expr
+
+_BITS, FAN = 6, 64
+_AT_ONCE = 4  # bits taken without asking whether that many are set, since a branch costs more
+_FLAG, LISTED = np.dtype(np.uint8), np.dtype(np.uint32)
+MOST_COORDINATES = 2**32 - FAN
+
+
+def tiers_for(size: int) -> int:
+    return max(1, -(-(size - 1).bit_length() // _BITS) - 1)
+
+
+def tier_size(size: int, tier: int) -> int:
+    """How many flags a tier has, and how long its list may get."""
+    return (size >> _BITS * tier) + FAN
+
+
+class Private:
+    """A thread's own row of a buffer."""
+
+    def __init__(self, builder: KernelBuilder, name: str, dtype: np.dtype) -> None:
+        self.builder, self.buffer = builder, Buffer(name, dtype, writable=True)
+        self.origin = builder.let(name, THREAD * parameter(f"{name}_stride"))
+
+    def __getitem__(self, index: Expr) -> Expr:
+        return self.builder.let(self.buffer.name, load(self.buffer, self.origin + index))
+
+    def __setitem__(self, index: Expr, value: Expr | int) -> None:
+        self.builder.store(self.buffer, self.origin + index, value)
+
+
+class Marks:
+    def __init__(self, builder: KernelBuilder, tiers: int) -> None:
+        self.builder = builder
+        self.flags = [Private(builder, f"flags{tier}", _FLAG) for tier in range(tiers)]
+        self.lists = [Private(builder, f"list{tier}", LISTED) for tier in range(tiers + 1)]
+        self.root = builder.variable("root", 0)
+
+    def add(self, coordinate: Expr) -> None:
+        for tier, flags in enumerate(self.flags):
+            flags[coordinate >> _BITS * tier] = 1
+        self.builder.assign(self.root, self.root | 1 << (coordinate >> _BITS * len(self.flags)))
+
+    def drain(self) -> Expr:
+        """List the coordinates and forget them. Gives how many there are."""
+        builder = self.builder
+        count = builder.variable("count", 0)
+        bits = builder.variable("bits", self.root)
+        with builder.repeat_while(bits.differs(0)):
+            self.lists[-1][count] = apply("lowest_bit", bits)
+            builder.assign(bits, bits & bits - 1)
+            builder.assign(count, count + 1)
+        builder.assign(self.root, 0)
+        for tier in reversed(range(len(self.flags))):
+            parents = builder.let("parents", count)
+            builder.assign(count, 0)
+            for n in builder.count("n", ZERO, parents):
+                first = builder.let("first", cast(self.lists[tier + 1][n], INT64) << _BITS)
+                marked = builder.let("marked", self.flags[tier][ramp(first, FAN)].differs(0))
+                self.flags[tier][ramp(first, FAN)] = 0
+                self._list(self.lists[tier], count, first, lane_bits(marked))
+                builder.assign(count, count + lane_count(marked))
+        return builder.let("count", count)
+
+    def __getitem__(self, n: Expr) -> Expr:
+        return cast(self.lists[0][n], INT64)
+
+    def _list(self, listed: Private, start: Expr, first: Expr, word: Expr) -> None:
+        builder = self.builder
+        bits, end = builder.variable("bits", word), builder.variable("end", start)
+        with builder.repeat_while(bits.differs(0)):
+            for n in range(_AT_ONCE):
+                listed[end + n] = first + apply("lowest_bit", bits)
+                builder.assign(bits, bits & bits - 1)
+            builder.assign(end, end + _AT_ONCE)
