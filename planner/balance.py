@@ -77,3 +77,16 @@ def slots_before(storage: Storage, k: int, coordinates: Array) -> Array:
     first = storage.descend(k, level.first(view, parents), depth)
     batches = total / storage.positions(depth - 1)
     return (slots - first).sum(axis=0) * (batches * count / len(parents))
+
+
+def rough_cuts(guide: Storage | None, start: int, stop: int, pieces: int, module: Any) -> Array:
+    """The inner edges of windows along a root, in one round: cheap enough for every call."""
+    shares = module.arange(1, pieces)
+    if guide is not None and not guide.format.levels[0].full and (count := guide.positions(0)):
+        stored = guide.format.levels[0].coordinate(guide.view(0), shares * count // pieces)
+        return module.minimum(module.maximum(stored.astype(np.int64), start), stop)
+    if guide is None or guide.device is not None or not guide.format.levels[0].full:
+        return start + module.minimum(shares * -((start - stop) // pieces), stop - start)
+    points = _sampled(start, stop)
+    totals = guide.descend(0, points - start, guide.format.tail) + (points - start)
+    return points[totals.searchsorted(shares * (totals[-1] / pieces))]

@@ -1,7 +1,6 @@
 """A pass on a CPU: a task for each thread, with buckets or a workspace of its own."""
 
 import math
-from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -16,7 +15,7 @@ from ust.formats.storage import Storage, level_sizes
 from . import balance, memory
 from .allocation import REMEDY
 from .jobs import Job
-from .passes import SOURCES, Pass
+from .passes import SOURCE, Pass
 from .splits import Task
 from .threads import is_brief, threads_for
 
@@ -26,8 +25,8 @@ _START_UP, _SCATTER_START_UP = 8, 100
 
 
 class CpuJob(Job):
-    def __init__(self, step: Pass, sources: Sequence[Storage]) -> None:
-        entries = sum(source.val.size for source in sources)  # each takes about a nanosecond
+    def __init__(self, step: Pass, source: Storage) -> None:
+        entries = source.val.size  # each takes about a nanosecond
         threads = (
             threads_for(entries / (_SCATTER_START_UP if step.key else _START_UP))
             if step.grain
@@ -35,8 +34,8 @@ class CpuJob(Job):
         )
         # Each task's entries must pay for its buckets or its workspace.
         threads = min(threads, entries // max(step.private_size * (4 if step.key else 1), 1))
-        self.tasks, self.brief = _tasks(step, sources, max(threads, 1)), is_brief(entries)
-        super().__init__(step, sources, self.tasks)
+        self.tasks, self.brief = _tasks(step, source, max(threads, 1)), is_brief(entries)
+        super().__init__(step, source, self.tasks)
         self.scalars["task"] = list(range(len(self.tasks)))
 
     def run(self) -> Storage:
@@ -79,7 +78,7 @@ class CpuJob(Job):
     def _slots(self) -> list[int]:
         """Where the tasks divide the source's values, from their slices of its root."""
         roots, depth = (
-            (task.slices[SOURCES[0], 0][0] for task in self.tasks[1:]),
+            (task.slices[SOURCE, 0][0] for task in self.tasks[1:]),
             len(self.source.indices),
         )
         return [
@@ -109,34 +108,23 @@ class CpuJob(Job):
         return rows[:, :length]
 
 
-def _tasks(step: Pass, sources: Sequence[Storage], pieces: int) -> list[Task]:
+def _tasks(step: Pass, source: Storage, pieces: int) -> list[Task]:
     """Windows of the first loop, with the root's positions in each where they are known."""
-    source, format = sources[0], sources[0].format
+    format = source.format
     if not format.levels:
         return [Task({}, {})]
     axis, full = step.stream.schedule.loops[0].axis, format.levels[0].full
     if pieces == 1:
-        return [
-            Task(
-                {},
-                {}
-                if full
-                else {(name, 0): (0, each.positions(0)) for name, each in zip(SOURCES, sources)},
-            )
-        ]
+        return [Task({}, {} if full else {(SOURCE, 0): (0, source.positions(0))})]
     if not full and not step.keeps_together:
         edges = balance.even_cuts(0, source.positions(0), pieces)
-        return [Task({}, {(SOURCES[0], 0): part}) for part in pairwise(edges)]
+        return [Task({}, {(SOURCE, 0): part}) for part in pairwise(edges)]
     (start, stop), k, grain = source.intervals[axis], format.axes.index(axis), step.grain or 1
     cuts = balance.cuts(lambda at: balance.slots_before(source, k, at), start, stop, pieces)
     inner = sorted({cut // grain * grain for cut in cuts[1:-1] if cut // grain * grain > start})
     tasks = [Task({axis: window} if full else {}, {}) for window in pairwise([start, *inner, stop])]
-    for name, each in zip(SOURCES, [] if k or format.head else sources):
-        roots = [
-            0,
-            *balance.root_positions(each, np.array(inner, np.int64)).tolist(),
-            each.positions(0),
-        ]
-        for task, part in zip(tasks, pairwise(roots)):
-            task.slices[name, 0] = part
+    if not (k or format.head):
+        roots = balance.root_positions(source, np.array(inner, np.int64)).tolist()
+        for task, part in zip(tasks, pairwise([0, *roots, source.positions(0)])):
+            task.slices[SOURCE, 0] = part
     return tasks

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from ust.codegen.cpu import launch
-from ust.codegen.expression import Access, Apply, Assignment, Reduce
+from ust.codegen.expression import LEFT, RIGHT, Access, Assignment, Reduce, substitute
 from ust.codegen.lowering.reduction import writes_once
 from ust.codegen.schedule import Schedule
 from ust.codegen.stages import Place, Stage
@@ -88,7 +88,7 @@ class CpuProgram(Program):
         self._add(problem, strategy.schedule, reason, *splits.tasks(problem, strategy.split, False))
 
     def _contract(self, assignment: Assignment) -> None:
-        problem, schedule = Problem(assignment, self._storages), self.strategy.schedule
+        problem, schedule = self._problem(assignment), self.strategy.schedule
         revisits = not writes_once(assignment, problem.types, schedule)
         tasks, threads = splits.tasks(problem, self.strategy.split, revisits)
         self._add(problem, schedule, self.strategy.reason, tasks, threads)
@@ -133,14 +133,10 @@ class CpuProgram(Program):
         )
         self._storages["window"] = Storage.dense(window)
         self._places["window"] = _shifted(self._places[output.operand], array, corner)
-        total, parts = (
-            Access("window", output.indices),
-            Reduce(Access("copies", (_COPY, *output.indices)), (_COPY,)),
-        )
-        self._dense(
-            Assignment(total, Apply("add", (total, parts)), dtype),
-            "private sums are added in order",
-        )
+        reducer, total = next(iter(problem.assignment.reductions)).reducer, Access("window", output.indices)
+        parts = Reduce(Access("copies", (_COPY, *output.indices)), (_COPY,), reducer)
+        value = substitute(reducer.combine, {LEFT: total, RIGHT: parts})
+        self._dense(Assignment(total, value, dtype), "private sums are added in order")
         back = [-low for low in corner]
         return [
             (_shifted(self._places["copies"], copies, [n, *back]), copies[n, ...])

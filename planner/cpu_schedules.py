@@ -13,6 +13,7 @@ from ust.codegen.target import Cpu
 from ust.formats.axes import Dimension, Remainder
 from ust.formats.inverse import closure
 
+from . import dense_schedules
 from .problem import Problem
 from .splits import Split
 
@@ -21,55 +22,35 @@ _STREAMED_BYTES = 2**26  # of values, beyond which they come from memory rather 
 _PREFETCH = 1024  # positions
 _JAM = 4  # rows of a larger block that are summed at once
 _GATHER_LANES = 4  # wider ones spend more on joining the loads than they save
+_WORTH_WIDE_GATHERS = 8  # operations for each entry
 _PREDICTABLE = 20_000  # how many changes of loop length a branch predictor can learn by heart
 
 
 def schedule(problem: Problem, vector: Dimension | None, split: Split, cpu: Cpu) -> Schedule:
-    """`vector` is the dense output index, if any, that lanes run along."""
+    """`vector` is the index, if any, that the driver lacks and lanes run along."""
     if problem.driver is None:
-        return Schedule(tuple(_Tiler(problem, cpu).dense_loops(vector)), split.windows)
+        fused = cpu.fma and bool(problem.assignment.reductions)
+        return Schedule(tuple(dense_schedules.loops(problem, vector, cpu)), split.windows, fused)
     tiler = _LevelTiler(problem, cpu, split)
-    outer = [Loop(index) for index in problem.free if index != vector]
-    inner = tiler.with_inner_vectors() if vector is None else tiler.with_outer_vectors(vector)
+    rest = [index for index in problem.free if index != vector]
+    outer = [Loop(index) for index in rest if index not in problem.summed]
+    summed = [Loop(index) for index in rest if index in problem.summed]
+    if problem.sought or (summed and vector is None):  # a search takes one coordinate at a time
+        inner = [*tiler.loops, *summed]
+    elif vector is None:
+        inner = tiler.with_inner_vectors()
+    elif vector in problem.summed:
+        inner = tiler.with_dot_products(summed, vector)
+    else:
+        inner = tiler.with_outer_vectors(vector)
     inner[-1] = tiler.prefetching(inner[-1])
     return Schedule((*outer, *inner), split.windows, fused=cpu.fma)
 
 
-class _Tiler:
-    def __init__(self, problem: Problem, cpu: Cpu) -> None:
-        self.problem, self.cpu = problem, cpu
-        self.lanes = cpu.lanes(problem.assignment.dtype)
-        self.masks = all(cpu.masks(type.val.dtype) for type in problem.types.values())
-
-    def tiles(self, counts: list[int], lanes: int) -> tuple[Step, ...]:
-        """Steps of each of these numbers of vectors, largest first, that leave nothing over."""
-        if lanes > 1 and self.masks:
-            masked = [Step(count, lanes, masked=True) for count in counts]
-            if len(counts) > 1 and not self.cpu.mask_registers:
-                masked[0] = Step(counts[0], lanes)  # a mask would take one of the tile's registers
-            return tuple(masked)
-        return tuple(dict.fromkeys([Step(counts[0], lanes), Step(1, lanes), Step()]))
-
-    def stream(self, lanes: int) -> tuple[Step, ...]:
-        """Steps for a long loop, with no mask until its end."""
-        return tuple(dict.fromkeys([Step(1, lanes), *self.tiles([1], lanes)]))
-
-    def dense_loops(self, vector: Dimension | None) -> list[Loop]:
-        problem, output = self.problem, self.problem.assignment.output
-        strides = {index: abs(problem.stride(output, index)) for index in output.indices}
-        slowest_first = sorted(strides, key=strides.__getitem__, reverse=True)
-        loops = [Loop(index) for index in slowest_first if index != vector]
-        if vector is not None:
-            operands = [each for each in problem.accesses if vector in each.indices]
-            # A transposition reads a few rows side by side, using each line while it is near.
-            transposes = any(problem.stride(each, vector) != 1 for each in operands)
-            loops.insert(max(len(loops) - transposes, 0), Loop(vector, self.stream(self.lanes)))
-        return loops + [Loop(index) for index in problem.free if index not in output.indices]
-
-
-class _LevelTiler(_Tiler):
+class _LevelTiler(dense_schedules.Tiler):
     def __init__(self, problem: Problem, cpu: Cpu, split: Split) -> None:
         super().__init__(problem, cpu)
+        self.windows = split.windows
         self.format, self.last = problem.sparse.format, len(problem.axes) - 1
         # Finding where a run ends pays once runs are a few entries long.
         worthwhile = 4 if problem.width > 1 else 16
@@ -80,7 +61,7 @@ class _LevelTiler(_Tiler):
             for k, axis in enumerate(problem.axes)
         ]
         # A block's rows move up to their block row, and share one walk along it.
-        if (rows := problem.block_rows) is not None:
+        if (rows := problem.block_rows) is not None and not problem.sought:
             del self.loops[problem.axes.index(rows)]
             count = rows.divisor if rows.divisor <= _UNROLLED_BLOCK else _JAM
             above = problem.axes.index(rows.whole // rows.divisor)
@@ -99,12 +80,26 @@ class _LevelTiler(_Tiler):
             wanted = next((count for count in (4, 8) if extent <= count * lanes), 16)
             # Without masks a step has no tail, and LLVM loads a whole tile before it multiplies.
             registers = self.cpu.registers // 2 if self.masks else self.cpu.registers * 3 // 8
+            registers //= max(len(self.problem.assignment.reductions), 1)
             most = max(1, min(wanted, self.problem.hints.tile or wanted, registers // jammed))
         counts = [count for count in range(most, 0, -1) if count <= 4 or count in (6, 8, 12, most)]
         *loops, last = self.loops
         if last.steps == (Step(),):
             last = self._unrolled(last, accumulators=most * jammed)
         return [Loop(vector, self.tiles(counts, lanes)), *loops, last]
+
+    def with_dot_products(self, summed: list[Loop], vector: Dimension) -> list[Loop]:
+        """Neighbouring entries share one walk along their dense rows, and the rows they share."""
+        *loops, last = self.loops
+        level, sums = self.format.levels[-1], len(self.problem.assignment.reductions)
+        alone = all(loop.steps == (Step(),) for loop in self.loops) and sums <= 2
+        unclipped = not self.problem.sparse.type.overhanging and last.axis not in self.windows
+        if alone and unclipped and level.branches and not level.coded:
+            last = replace(last, steps=self.tiles([_JAM], 1), jams=not level.full)
+        extent = self.problem.extents[vector]
+        lanes = self.lanes // 2 if extent <= self.lanes // 2 else self.lanes
+        along = self.stream(lanes, 2) if extent > lanes else self.tiles([1], lanes)
+        return [*loops, last, *summed, Loop(vector, along)]
 
     def _diagonal_rows(self) -> Dimension | None:
         problem, diagonal = self.problem, self.problem.diagonal
@@ -147,6 +142,8 @@ class _LevelTiler(_Tiler):
 
     def _gathering_steps(self, loop: Loop) -> Loop:
         terms, lanes = self._terms(self.last), min(_GATHER_LANES, self.lanes)
+        if self._suits_whole_vectors(terms):
+            return replace(loop, steps=self.stream(self.lanes))
         if not terms or lanes == 1:
             return loop
         # A masked tail does needless work, but takes the same branches for most lengths.
@@ -154,6 +151,16 @@ class _LevelTiler(_Tiler):
         if terms >= 32:
             return replace(loop, steps=(Step(2, lanes), Step(1, lanes), tail), partial_sums=2)
         return replace(loop, steps=(Step(1, lanes), tail))
+
+    def _suits_whole_vectors(self, terms: float) -> bool:
+        """Whether arithmetic outweighs gathering, and no two lanes could store to one place."""
+        problem, level = self.problem, self.format.levels[-1]
+        own_slots = problem.assignment.pattern and problem.is_output(problem.axes[-1])
+        if not (terms or (own_slots and level.branches)) or level.coded or not self.masks:
+            return False
+        along = problem.axes[-1].dimensions
+        gathered = (each for each in problem.dense_accesses if along.intersection(each.indices))
+        return problem.operations >= _WORTH_WIDE_GATHERS or not any(gathered)
 
     def prefetching(self, loop: Loop) -> Loop:
         """A processor's own prefetcher loses streams that short loops keep interrupting."""

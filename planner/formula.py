@@ -15,6 +15,7 @@ class Placement(NamedTuple):
 
     coordinates: tuple[Expression, ...]  # of the result's indices, computed in int64
     shape: tuple[int, ...]
+    ordered: bool = False  # a promise that C order is kept, which saves a sort
 
 
 @dataclass(frozen=True)

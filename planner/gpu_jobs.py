@@ -17,7 +17,7 @@ from ust.formats.dtypes import INT64, Array
 from ust.formats.storage import Storage
 
 from .jobs import Job
-from .passes import SOURCES, Pass
+from .passes import SOURCE, Pass
 
 _TASK_ENTRIES = 16
 _MOST_TASKS = 2**20
@@ -25,15 +25,14 @@ _CHUNK = 256  # parents that one thread finishes
 
 
 class GpuJob(Job):
-    def __init__(self, step: Pass, sources: Sequence[Storage]) -> None:
-        super().__init__(step, sources, [])
+    def __init__(self, step: Pass, source: Storage) -> None:
+        super().__init__(step, source, [])
         self.cupy, self.tasks = launch.cupy(), 1
         self.tabled: set[str] = set()
         self.resumes: Array | None = None  # whether each later task starts in the middle of a run
         if self.source.format.levels and self.source.format.divides:
-            entries = sum(source.val.size for source in sources)
-            pieces = min(entries // _TASK_ENTRIES + 1, _MOST_TASKS) if step.grain else 1
-            self._divide(sources, pieces)
+            pieces = min(source.val.size // _TASK_ENTRIES + 1, _MOST_TASKS) if step.grain else 1
+            self._divide(pieces)
 
     def run(self) -> Storage:
         result = self.assemble()
@@ -58,7 +57,7 @@ class GpuJob(Job):
             key += column.astype(INT64) - low
         return self.cupy.argsort(key, kind="stable")
 
-    def _divide(self, sources: Sequence[Storage], pieces: int) -> None:
+    def _divide(self, pieces: int) -> None:
         cupy, grain, source = self.cupy, self.step.grain or 1, self.source
         axis, root = self.step.stream.schedule.loops[0].axis, source.format.levels[0]
         start, stop = source.intervals[axis] if root.full else (0, source.positions(0))
@@ -69,15 +68,13 @@ class GpuJob(Job):
         if root.full:
             self._tabulate(window_names(axis), start, cuts, stop)
             return
-        columns = [root.coordinate(each.view(0), slice(None)) for each in sources]
+        column = root.coordinate(source.view(0), slice(None))
         if self._can_cut_runs():
-            self.resumes = columns[0][cuts] == columns[0][cuts - 1]
-        for name, column in zip(SOURCES, columns):
-            edges = cuts
-            if self.step.keeps_together and self.resumes is None:
-                coordinates = columns[0][cuts].astype(INT64) // grain * grain
-                edges = cupy.searchsorted(column.astype(INT64), coordinates)
-            self._tabulate(slice_names(name, 0), 0, edges, len(column))
+            self.resumes = column[cuts] == column[cuts - 1]
+        elif self.step.keeps_together:
+            coordinates = column[cuts].astype(INT64) // grain * grain
+            cuts = cupy.searchsorted(column.astype(INT64), coordinates)
+        self._tabulate(slice_names(SOURCE, 0), 0, cuts, len(column))
 
     def _can_cut_runs(self) -> bool:
         """Whether tasks can share a position of the result's root, such as one long diagonal.
@@ -85,7 +82,7 @@ class GpuJob(Job):
         That takes a list of distinct entries, and no sparse level below the root to be closed.
         """
         stream, source, target = self.step.stream, self.source.format, self.format
-        listed = len(stream.types) == 1 and source.is_flat and stream.keeps_every_slot
+        listed = source.is_flat and stream.keeps_every_slot
         if not (self.step.keeps_together and listed and not stream.repeats and target.tail == 1):
             return False
         same_root = source.axes_over(target.dimensions)[0] == target.axes[0]

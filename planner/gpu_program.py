@@ -27,7 +27,7 @@ class GpuProgram(Program):
         if self.strategy.schedule.atomic:
             clear = Assignment(assignment.output, Literal(0), assignment.dtype)
             self._dense(clear, "atomic sums start from zero")
-        self._add(Problem(assignment, self._storages), self.strategy.schedule, self.strategy.reason)
+        self._add(self._problem(assignment), self.strategy.schedule, self.strategy.reason)
 
     def _add(self, problem: Problem, schedule: Schedule, reason: str) -> None:
         stage = self._stage(problem, schedule, [Task({}, {})])

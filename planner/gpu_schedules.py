@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from ust.codegen.cuda.printer import TILE_WIDTH, WARP
-from ust.codegen.expression import accesses
+from ust.codegen.expression import SUM, accesses
 from ust.codegen.lowering.reduction import output_depth, writes_once
 from ust.codegen.schedule import Loop, Schedule, Step
 from ust.formats.axes import Axis, Dimension, Remainder
@@ -33,6 +33,8 @@ def schedule(problem: Problem, vector: Dimension | None, deterministic: bool) ->
     """`vector` is the dense output index, if any, that lanes run along."""
     if problem.driver is None:
         return _dense(problem, vector)
+    if not _is_plain(problem):
+        return _by_rows(problem, vector, None if problem.assignment.pattern else _owned(problem))
     if vector is not None and (tiled := _tiled(problem, vector)):
         return tiled
     if vector is None and problem.interleaving and not WARP % problem.interleaving[0]:
@@ -47,6 +49,18 @@ def schedule(problem: Problem, vector: Dimension | None, deterministic: bool) ->
     if by_runs or _is_skewed(problem, by_rows.schedule):
         return _by_shares(problem, vector)
     return by_rows
+
+
+def _only_adds(problem: Problem) -> bool:
+    """Threads exchange their partial results only to add them."""
+    return all(reduction.reducer == SUM for reduction in problem.assignment.reductions)
+
+
+def _is_plain(problem: Problem) -> bool:
+    """Whether it is one sum over the driver's own indices, into a dense output."""
+    assignment = problem.assignment
+    dotted = set(problem.summed) & set(problem.free)
+    return len(assignment.reductions) == 1 and _only_adds(problem) and not (assignment.pattern or dotted)
 
 
 def is_repeatable(problem: Problem, schedule: Schedule) -> bool:
@@ -110,14 +124,19 @@ def _spread(problem: Problem, axes: list[Axis], places: list[int]) -> list[Loop]
 
 def _dense(problem: Problem, vector: Dimension | None) -> Choice:
     others: list[Axis] = [index for index in problem.assignment.output.indices if index != vector]
+    summed = [Loop(index) for index in problem.summed if index != vector]
     if vector is None:
-        return Choice(Schedule(()), "one thread")
+        return Choice(Schedule(tuple(summed)), "one thread")
+    if vector in problem.summed:
+        inner, group = _vector_loop(problem, vector) if _only_adds(problem) else (Loop(vector), 1)
+        loops = [*_spread(problem, others, [1, 2, 3]), *summed, inner]
+        return Choice(Schedule(tuple(loops), group=group), "a group for each element")
     inner, group = _vector_loop(problem, vector)
     if max(map(problem.length, others), default=0) * group < problem.length(vector):
         loops = [*_spread(problem, others, [2, 3]), replace(inner, spread=1)]
     else:
         loops = [*_spread(problem, others, [1, 3]), replace(inner, spread=2)]
-    return Choice(Schedule(tuple(loops), group=group), f"lanes run along `{vector}`")
+    return Choice(Schedule((*loops, *summed), group=group), f"lanes run along `{vector}`")
 
 
 def _owned(problem: Problem) -> tuple[list[Axis], list[Axis]] | None:
@@ -154,15 +173,25 @@ def _by_rows(
     """A group for each row or, with no rows to own, for each position of a level at the top."""
     rows, rest = owned or ([], list(problem.axes))
     places = [place for place in (1, 2, 3) if (place != 1 or owned) and (place != 2 or not vector)]
-    outer = _spread(problem, [*rows, *(index for index in problem.free if index != vector)], places)
+    free = [index for index in problem.free if index != vector]
+    outer = _spread(problem, [*rows, *(index for index in free if problem.is_output(index))], places)
     # A batch is usually short, so groups go along the longest of the dense levels that lead.
     leading = takewhile(lambda level: level.full, problem.sparse.format.levels[:-1])
-    widest = None if owned else max(rest[: len(list(leading)) or 1], key=problem.length)
+    tops = rest[: len(list(leading)) or 1]
+    widest = None if owned else max(tops, key=problem.length)
     spreads = problem.sparse.format.divides
     inner = [Loop(axis, spread=int(spreads and axis == widest)) for axis in rest]
-    loops, group = _with_lanes(problem, vector, outer, inner)
+    inner += (Loop(index) for index in free if index in problem.summed)
+    if vector is not None and vector in problem.summed:
+        last, group = _vector_loop(problem, vector) if _only_adds(problem) else (Loop(vector), 1)
+        loops = [*outer, *inner, last]
+    elif vector is None and (len(inner) > len(rest) or problem.sought or not _only_adds(problem)):
+        loops, group = [*outer, *inner], 1
+    else:
+        loops, group = _with_lanes(problem, vector, outer, inner)
     schedule = Schedule(tuple(loops), fused=True, group=group)
-    atomic = not owned or not writes_once(problem.assignment, problem.types, schedule)
+    once = writes_once(problem.assignment, problem.types, schedule)
+    atomic = not (once and (owned or problem.assignment.pattern))
     each = next((f"each `{loop.axis}`" for loop in loops if loop.spread == 1), "the whole sum")
     reason = f"{_GROUPS.get(group, 'part of a warp')} for {each}"
     return Choice(replace(schedule, atomic=atomic), reason)

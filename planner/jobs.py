@@ -11,15 +11,15 @@ from ust.formats.storage import Storage, level_bounds
 
 from . import staging
 from .allocation import allocate, level_positions
-from .passes import RESULT, SOURCES, Pass
+from .passes import RESULT, SOURCE, Pass
 from .splits import Task
 
 
 class Job(ABC):
-    def __init__(self, step: Pass, sources: Sequence[Storage], tasks: Sequence[Task]) -> None:
-        self.step, self.source, self.format = step, sources[0], step.result.format
+    def __init__(self, step: Pass, source: Storage, tasks: Sequence[Task]) -> None:
+        self.step, self.source, self.format = step, source, step.result.format
         self.buffers, self.scalars = staging.arguments(
-            dict(zip(SOURCES, sources)), self.source.intervals, tasks
+            {SOURCE: source}, self.source.intervals, tasks
         )
         self.scalars.update(bound_arguments(RESULT, level_bounds(self.format, self.source.shape)))
 

@@ -5,12 +5,14 @@ import math
 import os
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ust.formats.dtypes import Array, DType
+from ust.formats.storage import Storage
 
 ALIGNMENT = 64
 # Pages are granted lazily, so a larger request would not fail: the process would be killed later.
@@ -25,6 +27,12 @@ def refusal(nbytes: int, what: str, remedy: str) -> MemoryError:
         f"{what} would take {nbytes / 2**30:,.1f} GiB, "
         f"and this machine has {PHYSICAL / 2**30:,.1f}; {remedy}"
     )
+
+
+def check_dense(shape: Sequence[int], dtype: DType) -> None:
+    if (nbytes := math.prod(shape) * dtype.itemsize) > PHYSICAL:
+        what = f"a dense result of shape {tuple(shape)}"
+        raise refusal(nbytes, what, "compute a part at a time, or ask for a sparse format")
 
 
 def layout(shape: Sequence[int], dtype: DType, order: Sequence[int], pad: int = 1) -> Array:
@@ -42,6 +50,14 @@ def layout(shape: Sequence[int], dtype: DType, order: Sequence[int], pad: int = 
 def layout_of(array: Array) -> Array:
     """What a program needs to know of an array, without keeping its memory alive."""
     return _without_data(array.shape, array.dtype, array.strides)
+
+
+def without_values(storage: Storage) -> Storage:
+    """For a program that is given the values in each call."""
+    bare = replace(storage, val=layout_of(storage.val))
+    known = {name: vars(storage)[name] for name in ("longest_segment",) if name in vars(storage)}
+    vars(bare).update(known, device=storage.device)
+    return bare
 
 
 def _without_data(shape: Sequence[int], dtype: DType, strides: Sequence[int]) -> Array:
@@ -68,6 +84,11 @@ def address(memory: Any) -> int:
     if isinstance(memory, int):
         return memory
     return memory.ctypes.data if isinstance(memory, np.ndarray) else memory.data.ptr
+
+
+def argument(array: Any) -> Any:
+    """What a launch on a GPU takes: an address, or the number that an array on the host holds."""
+    return array[()] if isinstance(array, np.ndarray) else array.data.ptr
 
 
 def reach(array: Array, start: int = 0) -> range:

@@ -35,16 +35,14 @@ def sorting_keys(order: Sequence[Axis], wanted: Sequence[Axis]) -> list[Axis]:
     )
 
 
-def traversal(
-    source: TensorFormat, wanted: Sequence[Axis], merges: bool
-) -> tuple[Sequence[Axis], list[Axis]]:
+def traversal(source: TensorFormat, wanted: Sequence[Axis]) -> tuple[Sequence[Axis], list[Axis]]:
     """The loops over a format that come closest to the wanted order, and the order they give."""
     if source.is_strided:
         leading = (d for axis in wanted for d in sorted(axis.dimensions, key=str))
         loops: list[Axis] = list(dict.fromkeys([*leading, *source.axes]))
         return loops, loops
     stored = list(source.axes[: source.sorted_levels])
-    if merges or len(stored) < len(source.axes):
+    if len(stored) < len(source.axes):
         return source.axes, stored
     best = min(stored, _by_rows(source), key=lambda order: len(sorting_keys(order, wanted)))
     return best, best

@@ -12,7 +12,7 @@ from ust.formats.axes import Axis, Dimension, volume
 from ust.formats.dtypes import INT64, DType
 from ust.formats.storage import StorageType
 
-SOURCES, RESULT = ("A", "B"), "out"  # what kernels call the tensors
+SOURCE, RESULT = "A", "out"  # what kernels call the tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class Pass:
     @cached_property
     def counts_flat(self) -> bool:
         """Whether the key is the source's last level, so that a histogram needs no other loop."""
-        source = self.stream.types[0].format
+        source = self.stream.type.format
         stored = not (source.head or source.levels[-1].full) if source.levels else False
         return self.key == source.axes[-1:] and stored and self.stream.keeps_every_slot
 

@@ -1,4 +1,4 @@
-"""An assignment to a dense output, with the tensors that it is about."""
+"""An assignment to an output whose slots are known, with the tensors that it is about."""
 
 import math
 from collections.abc import Mapping
@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ust.codegen.expression import Access, Assignment, accesses
+from ust.codegen.expression import Access, Apply, Assignment, nodes
+from ust.codegen.lowering.operands import Typing
 from ust.formats.axes import Axis, Dimension, Remainder, Skew
+from ust.formats.dtypes import DType
 from ust.formats.inverse import invert
 from ust.formats.storage import Storage, StorageType
 
@@ -29,21 +31,51 @@ class Hints(NamedTuple):
 
 NO_HINTS = Hints()
 
+_FUNCTION_COST = 16
+_COSTS = {"mask": 0, "divide": 4, "sqrt": 4} | dict.fromkeys(
+    ("add", "sub", "mul", "min", "max", "and", "or", "lt", "le", "eq", "ne", "select", "neg", "abs"), 1
+)
+
 
 @dataclass(frozen=True)
 class Problem:
-    """At most one operand is not a plain strided array: the driver, whose levels the loops follow.
+    """The loops follow the levels of the first sparse operand, the driver.
 
-    Of the other operands, only the layout counts.
+    Of the other operands, only the layout counts, unless they are sparse and have to be searched.
     """
 
     assignment: Assignment
     storages: Mapping[str, Storage]
     hints: Hints = NO_HINTS
+    followers: tuple[tuple[str, str], ...] = ()  # operands that have another's slots, with that one
+
+    @property
+    def accesses(self) -> list[Access]:
+        return self.assignment.accesses
 
     @cached_property
-    def accesses(self) -> list[Access]:
-        return list(dict.fromkeys([*accesses(self.assignment.value), self.assignment.output]))
+    def dense_accesses(self) -> list[Access]:
+        return [each for each in self.accesses if self.storages[each.operand].format.is_strided]
+
+    @cached_property
+    def typing(self) -> Typing:
+        output, pattern = self.assignment.output, self.assignment.pattern
+        own = [(output.operand, pattern.operand)] if pattern else []
+        followers = [each for each in self.followers if each[0] in self.types]
+        return Typing(tuple(self.types.items()), (*followers, *own))
+
+    @cached_property
+    def widest_type(self) -> DType:
+        """Of those that vary from lane to lane."""
+        stored = (self.types[each.operand].val.dtype for each in self.accesses if each.indices)
+        types = [self.assignment.dtype, *self.assignment.reductions.values(), *stored]
+        return max(types, key=lambda dtype: dtype.itemsize)
+
+    @cached_property
+    def operations(self) -> int:
+        """About how many instructions the whole expression takes."""
+        applied = (node for node in nodes(self.assignment.value) if isinstance(node, Apply))
+        return sum(_COSTS.get(node.operator, _FUNCTION_COST) for node in applied)
 
     @cached_property
     def types(self) -> dict[str, StorageType]:
@@ -58,11 +90,17 @@ class Problem:
         }
 
     @cached_property
+    def _leaders(self) -> list[Access]:
+        others = [each.operand for each in self.dense_accesses] + [*dict(self.typing.followers)]
+        return [each for each in self.accesses if each.operand not in others]
+
+    @cached_property
     def driver(self) -> Access | None:
-        sparse = (
-            each for each in self.accesses if not self.storages[each.operand].format.is_strided
-        )
-        return next(sparse, None)
+        return next(iter(self._leaders), None)
+
+    @property
+    def sought(self) -> list[Access]:
+        return self._leaders[1:]
 
     @property
     def sparse(self) -> Storage:
@@ -87,16 +125,21 @@ class Problem:
             index for index in self.extents if not self.driver or index not in self.driver.indices
         ]
 
+    @cached_property
+    def summed(self) -> list[Dimension]:
+        return [index for index in self.extents if index not in self.assignment.output.indices]
+
     def is_output(self, axis: Axis) -> bool:
         return axis.dimensions <= set(self.assignment.output.indices)
 
     def stride(self, access: Access, index: Dimension) -> int:
-        """Of a dense operand, in elements."""
-        array = self.storages[access.operand].strided
-        return array.strides[access.indices.index(index)] // array.itemsize
+        """In elements, along an index that is an axis of the operand's values."""
+        storage = self.storages[access.operand]
+        axes = storage.format.axes_over(access.indices)
+        return storage.val.strides[axes.index(index) - len(axes)] // storage.val.itemsize
 
     def size(self, access: Access) -> int:
-        return math.prod(self.storages[access.operand].shape)
+        return self.storages[access.operand].val.size
 
     @cached_property
     def width(self) -> int:
@@ -107,11 +150,10 @@ class Problem:
     def work(self) -> float:
         """Nanoseconds on one core, roughly."""
         moved = self.size(self.assignment.output) * self.assignment.dtype.itemsize / 32
+        each = self.width * self.widest_type.itemsize * max(1, self.operations / 4)
         if self.driver is None:
-            return moved + self.width / 8
-        return moved + self.sparse.val.size * (
-            0.5 + self.width * self.assignment.dtype.itemsize / 160
-        )
+            return moved + each / (128 if self.assignment.reductions else 32)
+        return moved + self.sparse.val.size * (0.5 + 4 * len(self.sought) + each / 160)
 
     def segment_length(self, k: int) -> float:
         """How many children a position above level `k` has, on average."""
@@ -159,7 +201,8 @@ class Problem:
 
     def reuse(self, access: Access) -> float:
         """How many terms each element of a dense array takes part in, on average."""
-        return self.sparse.val.size * self.width / max(self.size(access), 1)
+        entries = self.sparse.val.size if self.driver else 1
+        return entries * self.width / max(self.size(access), 1)
 
     @cached_property
     def interleaving(self) -> tuple[int, int] | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ust.codegen.expression import Access, Assignment, substitute
+from ust.codegen.expression import Access, Assignment, Expression, substitute
 from ust.codegen.lowering.reduction import ALARM, lower_dense
 from ust.codegen.schedule import Schedule
 from ust.codegen.stages import Place, Stage
@@ -51,12 +51,13 @@ class Program(ABC):
         for access, pack in strategy.packed.items():
             value = substitute(assignment.value, {access: self._pack(access, pack)})
             assignment = replace(assignment, value=value)
-        if strategy.staged and assignment.reductions:
-            total = self._temporary("summed", assignment.output, assignment.dtype)
-            self._contract(Assignment(total, assignment.reductions[0], assignment.dtype))
-            finish = replace(
-                assignment, value=substitute(assignment.value, {assignment.reductions[0]: total})
-            )
+        if strategy.staged:
+            totals: dict[Expression, Expression] = {}
+            for reduction, dtype in assignment.reductions.items():
+                role = f"summed{len(totals) or ''}"
+                total = totals[reduction] = self._temporary(role, assignment.output, dtype)
+                self._contract(Assignment(total, reduction, dtype))
+            finish = replace(assignment, value=substitute(assignment.value, totals))
             self._dense(finish, f"the sum is formed apart, since {strategy.staged}")
         else:
             self._contract(assignment)
@@ -68,6 +69,9 @@ class Program(ABC):
     @abstractmethod
     def _dense(self, assignment: Assignment, reason: str) -> None:
         """Add a step over dense operands."""
+
+    def _problem(self, assignment: Assignment) -> Problem:
+        return Problem(assignment, self._storages, followers=self.problem.followers)
 
     def _pack(self, access: Access, pack: Pack) -> Access:
         dtype = self._storages[access.operand].val.dtype
@@ -82,7 +86,7 @@ class Program(ABC):
         buffers, scalars = staging.arguments(storages, problem.intervals, tasks)
         buffers |= {f"{name}_val": self._places[name] for name in storages if name in self._places}
         buffers[ALARM.name] = Place(ALARM.name)
-        kernel = lower_dense(problem.assignment, tuple(problem.types.items()), schedule)
+        kernel = lower_dense(problem.assignment, problem.typing, schedule)
         return Stage(kernel, buffers, scalars, len(tasks))
 
     def _temporary(self, role: str, like: Access, dtype: DType) -> Access:

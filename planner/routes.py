@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from ust.codegen.expression import Access, Apply, Assignment, Expression
+from ust.codegen.expression import Access, Assignment
 from ust.codegen.lowering.entries import Stream
 from ust.codegen.lowering.workspace import WORD_BITS
 from ust.codegen.schedule import Loop, Schedule, Step
@@ -17,34 +17,32 @@ from ust.formats.storage import Storage, StorageType
 
 from .allocation import result_type
 from .order import implies, sorting_keys, traversal
-from .passes import RESULT, SOURCES, Pass
+from .passes import RESULT, SOURCE, Pass
 
 _DIGIT = 2**12  # an axis too long to have a bucket for each coordinate is sorted by such digits
 _UNROLLED_BLOCK = 4
 
 
 class _Request(NamedTuple):
-    operator: str | None
-    types: tuple[StorageType, ...]
+    type: StorageType
     shape: tuple[int, ...]
     target: TensorFormat
     most_entries: int
+    keeps_fill: bool = False
 
 
 def route_for(
-    operator: str | None, sources: Sequence[Storage], target: TensorFormat, on_gpu: bool
+    source: Storage, target: TensorFormat, on_gpu: bool, keeps_fill: bool = False
 ) -> tuple[Pass, ...]:
-    """`operator` joins the sources' values, if there are two."""
     # Rounded up, so that tensors of about one size share a route.
-    most_entries = (1 << sum(source.val.size for source in sources).bit_length()) - 1
-    types = tuple(source.type for source in sources)
-    return _route(_Request(operator, types, sources[0].shape, target, most_entries), on_gpu)
+    most_entries = (1 << source.val.size.bit_length()) - 1
+    return _route(_Request(source.type, source.shape, target, most_entries, keeps_fill), on_gpu)
 
 
 def listing(source: Storage) -> Pass:
     """A pass that writes a COO position for each of a tensor's slots, in their own order."""
     coo = as_format("coo", len(source.shape))
-    router = _Router(_Request(None, (source.type,), source.shape, coo, source.val.size))
+    router = _Router(_Request(source.type, source.shape, coo, source.val.size))
     return router.list_entries(router.result, 0)
 
 
@@ -57,17 +55,17 @@ class _Router:
     """`stream` and `order` describe the entries as the passes so far leave them."""
 
     def __init__(self, request: _Request) -> None:
-        operator, types, self.shape, self.target, self.most_entries = request
-        source, target, self.dtype = types[0].format, self.target, types[0].val.dtype
+        type, self.shape, self.target, self.most_entries, keeps_fill = request
+        source, target, self.dtype = type.format, self.target, type.val.dtype
         self.extents = dict(zip(target.dimensions, self.shape))
         self.affordable = 4 * self.most_entries + _DIGIT  # buckets, or workspace slots
-        arrays = [array for type in types for level in type.indices for array in level]
+        arrays = [array for level in type.indices for array in level]
         bits = max([32, *(8 * array.dtype.itemsize for array in arrays)])
         self.result = result_type(target, self.shape, self.dtype, self.most_entries, bits)
         self.wanted = target.axes[: target.tail]
-        loops, self.order = traversal(source, self.wanted, merges=operator is not None)
-        drops = operator is None and source.has_fill and target.is_sparse
-        self.stream = _stream(operator, types, loops, drops)
+        loops, self.order = traversal(source, self.wanted)
+        drops = not keeps_fill and source.has_fill and target.is_sparse
+        self.stream = _stream(type, loops, drops)
 
     def for_cpu(self) -> Iterator[Pass]:
         target, keys, depth = self.target, sorting_keys(self.order, self.wanted), 0
@@ -96,7 +94,7 @@ class _Router:
         yield self._assemble(0)
 
     def list_entries(self, result: StorageType, then_sorts: int) -> Pass:
-        grain = 1 if self.stream.types[0].format.divides else None
+        grain = 1 if self.stream.type.format.divides else None
         stream = replace(self.stream, lists=True)
         return Pass(stream, result, self.extents, grain=grain, then_sorts=then_sorts)
 
@@ -111,7 +109,7 @@ class _Router:
 
     def _scatter(self, result: StorageType, key: tuple[Axis, ...]) -> Pass:
         cursors = narrowest_index_type(0, self.most_entries + 1, 32)
-        grain = 1 if self.stream.types[0].format.divides else None
+        grain = 1 if self.stream.type.format.divides else None
         return Pass(self.stream, result, self.extents, grain=grain, key=key, cursor_type=cursors)
 
     def _assemble(self, depth: int) -> Pass:
@@ -129,13 +127,13 @@ class _Router:
         return type._replace(overhanging=frozenset())  # only what is inside the tensor gets here
 
     def _continue_from(self, type: StorageType, keys: Sequence[Axis]) -> None:
-        self.stream = _stream(None, (type,), type.format.axes, drops=False)
+        self.stream = _stream(type, type.format.axes, drops=False)
         self.order = [*keys, *self.order]
 
     def _grain(self) -> int | None:
         """Tasks must not share a coordinate of the target's root, or a dense target's element."""
         target, order = self.target, self.order
-        if not self.stream.types[0].format.divides:
+        if not self.stream.type.format.divides:
             return None
         if not target.is_sparse:
             return 1 if order or not self.stream.repeats else None
@@ -151,11 +149,9 @@ class _Router:
         return [*self._digits(axis // _DIGIT), axis % _DIGIT]
 
 
-def _stream(
-    operator: str | None, types: tuple[StorageType, ...], axes: Sequence[Axis], drops: bool
-) -> Stream:
+def _stream(type: StorageType, axes: Sequence[Axis], drops: bool) -> Stream:
     """Loops along `axes`. Tasks divide the first: by positions if it is sparse, else by windows."""
-    format = types[0].format
+    format = type.format
     full = {axis for axis, level in zip(format.axes, format.levels) if level.full}
     loops = [
         Loop(axis, sliced=axis == axes[0] and axis not in full and format.divides) for axis in axes
@@ -163,7 +159,6 @@ def _stream(
     last = axes[-1] if len(axes) > 1 else None
     if isinstance(last, Remainder) and last in full and 1 < last.divisor <= _UNROLLED_BLOCK:
         loops[-1] = Loop(last, (Step(last.divisor), Step()))
-    operands = tuple(Access(name, format.dimensions) for name in SOURCES[: len(types)])
-    value: Expression = Apply(operator, operands) if operator else operands[0]
-    assignment = Assignment(Access(RESULT, format.dimensions), value, types[0].val.dtype)
-    return Stream(assignment, types, Schedule(tuple(loops), frozenset(full) & set(axes[:1])), drops)
+    result, source = (Access(name, format.dimensions) for name in (RESULT, SOURCE))
+    assignment = Assignment(result, source, type.val.dtype)
+    return Stream(assignment, type, Schedule(tuple(loops), frozenset(full) & set(axes[:1])), drops)

@@ -42,6 +42,7 @@ class Split:
     axis: Axis | None = None
     by_position: bool = False  # the root level is sparse, so it is sliced rather than windowed
     private: bool = False
+    slots: bool = False  # the output has the driver's slots, so any share of the root owns its own
     filters: bool = False  # every task reads all the coordinates, to find its own
     long_rows: int | None = None  # the level that is sliced when one coordinate outweighs a task
 
@@ -57,6 +58,8 @@ class Split:
     def reason(self) -> str:
         if self.private:
             return f"no level owns an output, so threads share `{self.axis}` and sum privately"
+        if self.slots:
+            return f"threads share `{self.axis}`, and own the slots under their part"
         if self.filters:
             return f"threads own windows of `{self.axis}`, and skip the entries outside"
         shared = ", and share the longest" * (self.long_rows is not None)
@@ -75,6 +78,8 @@ def choose_split(problem: Problem, vector: Dimension | None) -> Split:
         default=None,
     )
     if owned is not None:
+        if problem.assignment.pattern:
+            return owned
         rows = replace(owned, long_rows=_level_under_root(problem, owned))
         shares = rows.long_rows is not None and any(
             task.private for task in tasks(problem, rows, False)[0]
@@ -82,11 +87,12 @@ def choose_split(problem: Problem, vector: Dimension | None) -> Split:
         return rows if shares else owned
     if problem.driver is None or not problem.sparse.format.divides:
         return Split()
+    by_position = not problem.sparse.format.levels[0].full
+    if problem.assignment.pattern:
+        return Split(problem.axes[0], by_position, slots=True)
     if (axis := _filtered_axis(problem)) is not None:
         return Split(axis, filters=True)
-    return Split(
-        problem.axes[0], by_position=not problem.sparse.format.levels[0].full, private=True
-    )
+    return Split(problem.axes[0], by_position, private=True)
 
 
 def _spans_rows(problem: Problem, axis: Axis) -> bool:
@@ -107,12 +113,13 @@ def _owned(problem: Problem, vector: Dimension | None) -> Iterator[Split]:
         yield from map(Split, long)
         return
     format = problem.sparse.format
-    for k, axis in enumerate(problem.axes):
+    for k, axis in enumerate(problem.axes[:1] if problem.assignment.pattern else problem.axes):
         if _spans_rows(problem, axis) and (
             format.levels[k].full or (k == 0 and format.sorted_levels and format.divides)
         ):
             yield Split(axis, by_position=not format.levels[k].full)
-    if problem.diagonal is not None:  # a window of either of its terms bounds the loop along it
+    if problem.diagonal is not None and not problem.assignment.pattern:
+        # A window of either of its terms bounds the loop along it
         yield from (Split(index) for index in indices if index in problem.diagonal.dimensions)
 
 
@@ -151,6 +158,8 @@ def tasks(problem: Problem, split: Split, revisits: bool) -> tuple[list[Task], i
     axis, threads = split.axis, threads_for(problem.work)
     if axis is None:
         return [Task({}, {})], 1
+    if split.slots:
+        return [task._replace(private=False) for task in _shares(problem, split, axis, threads)], threads
     if split.private:
         # A copy is cleared, read and added, so it must stand for a good many entries.
         threads = min(threads, 1 + int(problem.reuse(problem.assignment.output) / 2))

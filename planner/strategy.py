@@ -10,7 +10,7 @@ from ust.codegen.schedule import Schedule
 from ust.codegen.target import Cpu, Target
 from ust.formats.axes import Dimension
 
-from . import cpu_schedules, gpu_schedules
+from . import cpu_schedules, dense_schedules, gpu_schedules
 from .problem import Problem
 from .splits import Split, choose_split
 from .threads import is_brief, threads_for
@@ -54,12 +54,13 @@ def choose(
     problem: Problem, target: Target, earlier: Strategy | None = None, deterministic: bool = False
 ) -> Strategy:
     """The loops of an `earlier` strategy are kept if they run over the same indices."""
-    strategy, sum = earlier, next(iter(problem.assignment.reductions), None)
+    strategy = earlier
     if strategy is None or strategy.indices != (problem.driver, problem.assignment.output):
         strategy = _loops(problem, target, deterministic)
-    if problem.driver is None or sum is None:
+    if not problem.assignment.reductions:
         return strategy
-    packs = {access: _pack(problem, access, strategy) for access in accesses(sum)}
+    terms = (each for sum in problem.assignment.reductions for each in accesses(sum))
+    packs = {each: _pack(problem, each, strategy) for each in terms if each in problem.dense_accesses}
     packed = {access: pack for access, pack in packs.items() if pack}
     return replace(strategy, packed=packed, staged=_why_stage(problem, strategy))
 
@@ -67,10 +68,11 @@ def choose(
 def _loops(problem: Problem, target: Target, deterministic: bool) -> Strategy:
     output = problem.assignment.output
     if problem.driver is None:
-        strides = {index: abs(problem.stride(output, index)) for index in output.indices}
-        vector = min(
-            strides, key=lambda index: (problem.extents[index] < 2, strides[index]), default=None
-        )
+        vector = dense_schedules.vector_for(problem)
+    elif problem.sought:
+        vector = None
+    elif dotted := [index for index in problem.summed if index in problem.free]:
+        vector = max(reversed(dotted), key=lambda index: min(problem.extents[index], 16))
     else:
         vector = vector_index(output.indices, problem.extents, problem.driver.indices)
     decided = target, (problem.driver, output), vector
@@ -91,10 +93,9 @@ def _pack(problem: Problem, access: Access, strategy: Strategy) -> Pack | None:
     affordable = reuse >= _WORTH_A_PRIVATE_COPY * threads_for(problem.work)
     private = isinstance(target, Cpu) and affordable and array.nbytes <= _PRIVATE_BYTES
     if problem.stride(access, vector) != 1:
-        return (
-            Pack(f"to make `{vector}` contiguous", private) if reuse >= _WORTH_TRANSPOSING else None
-        )
-    if not private or not _fills_a_vector(problem, strategy):
+        pays = reuse >= (_WORTH_TRANSPOSING if problem.driver else _WORTH_A_PRIVATE_COPY)
+        return Pack(f"to make `{vector}` contiguous", private) if pays else None
+    if not (private and problem.driver) or not _fills_a_vector(problem, strategy):
         return None
     rows = (
         stride
@@ -115,7 +116,10 @@ def _fills_a_vector(problem: Problem, strategy: Strategy) -> bool:
 def _why_stage(problem: Problem, strategy: Strategy) -> str | None:
     assignment, output, vector = problem.assignment, problem.assignment.output, strategy.vector
     schedule, split = strategy.schedule, strategy.split
-    if vector is not None and problem.stride(output, vector) != 1:
+    vector = vector if vector in output.indices else None
+    if assignment.pattern:
+        return None
+    if problem.driver and vector is not None and problem.stride(output, vector) != 1:
         return f"the output is not contiguous along `{vector}`"
     alone = not (split.private or split.long_rows is not None or schedule.atomic)
     if alone and writes_once(assignment, problem.types, schedule):
@@ -125,7 +129,7 @@ def _why_stage(problem: Problem, strategy: Strategy) -> str | None:
     )
     if ragged and _fills_a_vector(problem, strategy) and problem.reuse(output) > _WORTH_PADDING:
         return "rows that are added to again and again should not share a vector"
-    if [assignment.value] != assignment.reductions:
+    if assignment.value not in assignment.reductions:
         return "it is scaled only once it is complete"
     if problem.storages[output.operand].val.dtype != assignment.dtype:
         return f"it is kept in {assignment.dtype} until it is complete"

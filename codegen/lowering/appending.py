@@ -18,7 +18,7 @@ from ust.formats.inverse import closure
 from ust.formats.storage import StorageType
 
 from ..expression import Access, Assignment, Expression, Reduce, accesses
-from ..kernel.algebra import cast, constant, load, select
+from ..kernel.algebra import cast, constant, load
 from ..kernel.builder import KernelBuilder, parameter
 from ..kernel.nodes import THREAD, TRUE, ZERO, Buffer, Expr, Kernel
 from ..schedule import Loop, Schedule
@@ -174,14 +174,15 @@ class _Gatherer:
         self.reduction: Reduce
         self.dtype: DType
         ((self.reduction, self.dtype),) = appender.assignment.reductions.items()
-        self.terms, self.axis = appender._nest(self.reduction.value), appender.output.axes[-1]
+        self.terms, self.axis = appender._nest(self.reduction.value), self.schedule.loops[-1].axis
         self.identity = constant(self.reduction.reducer.identity.value, self.dtype)
         self.sums = Private(self.builder, "sums", self.dtype)
 
     def fill(self, loops: Sequence[Loop], parent: Point) -> None:
         depth = next(n for n, loop in enumerate(loops) if loop.axis in self.reduction.indices)
-        for (point,) in self.appender.nest.walk(loops[:depth], [parent]):
-            with self.appender.unless_hopeless():
+        nest = self.appender.nest
+        for (point,) in nest.walk(loops[:depth], [parent]):
+            with self.appender.unless_hopeless(), self.builder.when(nest.may_hold(point)):
                 (self._by_mask if self.schedule.drain else self._by_marks)(loops[depth:], point)
 
     def _terms(self, loops: Sequence[Loop], point: Point) -> Iterator[tuple[Expr, Values]]:

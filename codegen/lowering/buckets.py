@@ -52,7 +52,7 @@ def lower_histogram(buckets: Buckets, flat: bool) -> Kernel:
 
 
 def _last_level(builder: KernelBuilder, stream: Stream) -> Iterator[Entry]:
-    source = Operand(builder, accesses(stream.assignment.value)[0], stream.types[0])
+    source = Operand(builder, accesses(stream.assignment.value)[0], stream.type)
     level, view = source.format.levels[-1], source.view(len(source.axes) - 1, {})
     for position in builder.count("position", parameter("flat_start"), parameter("flat_stop")):
         yield Entry({source.axes[-1]: level.coordinate(view, position)}, ZERO, TRUE)

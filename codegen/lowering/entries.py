@@ -1,4 +1,4 @@
-"""The entries of an elementwise expression, one at a time, in the order of a schedule."""
+"""The entries of a tensor, one at a time, in the order of a schedule."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,38 +25,31 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Stream:
-    """The union of the operands' entries. `types` are in the order of the assignment's accesses."""
+    """The entries of the assignment's one operand."""
 
     assignment: Assignment
-    types: tuple[StorageType, ...]
+    type: StorageType
     schedule: Schedule
     drops_zeros: bool
     lists: bool = False  # duplicates are to stay apart
 
     @cached_property
     def keeps_every_slot(self) -> bool:
-        first, *others = self.types
-        return not (
-            others
-            or self.drops_zeros
-            or first.format.is_coded
-            or first.overhanging
-            or (first.format.levels and first.format.levels[-1].elastic)
-        )
+        format = self.type.format
+        stretches = bool(format.levels) and format.levels[-1].elastic
+        return not (self.drops_zeros or format.is_coded or self.type.overhanging or stretches)
 
     @cached_property
     def repeats(self) -> bool:
         """Whether two entries can belong in the same slot."""
-        return not self.lists and not all(type.format.is_unique for type in self.types)
+        return not self.lists and not self.type.format.is_unique
 
     def entries(self, builder: KernelBuilder) -> Iterator[Entry]:
-        value, dtype = self.assignment.value, self.assignment.dtype
-        operands = {
-            each: Operand(builder, each, type) for each, type in zip(accesses(value), self.types)
-        }
-        nest = Nest(builder, self.schedule, operands[accesses(value)[0]], operands)
+        (access,), dtype = accesses(self.assignment.value), self.assignment.dtype
+        source = Operand(builder, access, self.type)
+        nest = Nest(builder, self.schedule, source, {access: source})
         for points in nest.walk(self.schedule.loops):
             for point in points:
-                stored = builder.let("value", nest.at(point).value(value, dtype))
+                stored = builder.let("value", nest.at(point).value(access, dtype))
                 kept = builder.let("kept", cast(stored, BOOL)) if self.drops_zeros else TRUE
                 yield Entry(point.coordinates, stored, kept)

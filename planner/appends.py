@@ -1,0 +1,124 @@
+"""The step, and the format, for a result whose pattern the loops discover."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from ust.codegen.expression import Access, Assignment, Coordinate, Expression, accesses
+from ust.codegen.schedule import Loop, Schedule
+from ust.codegen.support import ordered
+from ust.formats.axes import Dimension, standard_dimensions
+from ust.formats.dtypes import DType, accumulator_type
+from ust.formats.format import TensorFormat, build
+from ust.formats.levels import Compressed, Dense, Level, Singleton
+
+from .formula import Placement
+from .joins import Join
+from .steps import Append, Described
+from .tensors import Tensors
+
+
+def order_of(format: TensorFormat | None, indices: Sequence[Dimension]) -> tuple[Dimension, ...]:
+    """The indices, as nearly as they can be in the order of a format's levels."""
+    axes = format.parts[0].axes_over(indices) if format else indices
+    return tuple(dict.fromkeys(d for axis in axes for d in sorted(axis.dimensions, key=str)))
+
+
+def in_layout(tensors: Tensors, assignment: Assignment, dtype: DType) -> Access | None:
+    """Operands that all have one layout of blocks or diagonals are merged a block at a time."""
+    value, indices = assignment.value, assignment.output.indices
+    first, *others = patterns = tensors.patterns(value)
+    format = tensors.format(first).canonical
+    axes = format.axes_over(first.indices)
+    if assignment.reductions or set(first.indices) != set(indices) or format.tail == len(axes):
+        return None
+    for each in patterns:
+        own = tensors.format(each)
+        same = own.without_widths.levels == format.levels and own.axes_over(each.indices) == axes
+        if not (same and tensors[each].regular):
+            return None
+    run = format.run(format.tail - 1)
+    if format.is_coded or len(run) > 1 or not all(each.full for each in format.levels[: run.start]):
+        return None
+    if format.head or not format.levels[run.start].branches:
+        return None
+    leaders = tensors.leaders(value)
+    cover = (leaders[sources[0]] for sources in ordered(tensors.support(value)))  # type: ignore[index]
+    over = tuple(dict.fromkeys(each.operand for each in cover))
+    loops = tuple(Loop(axis, over=over if k in run else ()) for k, axis in enumerate(axes))
+    entries = sum(tensors[each].entries for each in (first, *others))
+    join = Join(0, value, first.indices, Schedule(loops, frozenset(axes[:1])), {}, entries, entries)
+    own = format.transposed([first.indices.index(index) for index in indices])
+    return _added(tensors, value, join, indices, own, dtype)
+
+
+def joined(
+    tensors: Tensors,
+    value: Expression,
+    join: Join,
+    indices: tuple[Dimension, ...],
+    dtype: DType,
+    prunes: bool,
+    placement: Placement | None,
+) -> Access:
+    """`value` is the join's, with operands that may have been converted and renamed."""
+    names = dict(zip(*([each.operand for each in accesses(e)] for e in (join.value, value))))
+    join = join._replace(schedule=_renamed(join.schedule, names))
+    loops, order, in_order = join.schedule.loops, [indices.index(d) for d in join.outputs], True
+    counted = takewhile(lambda pair: pair[0].axis == pair[1] and not pair[0].over, zip(loops, join.outputs[:-1]))
+    dense = len(list(counted))
+    if placement:
+        extents, moved = tensors.extents(value), placement.coordinates
+        apart = len(moved) == len(indices) and all(set(e.free) <= {d} for e, d in zip(moved, indices))
+        in_order = placement.ordered and (apart or join.outputs == indices)
+        order = order if apart else list(range(len(moved)))
+        stays = [
+            moved[d] == Coordinate(index) and placement.shape[d] == extents[index]
+            for d, index in zip(order[:-1], join.outputs[:dense])
+        ]
+        dense = len(list(takewhile(bool, stays)))
+        indices = tuple(
+            join.outputs[order.index(d)] if order.index(d) < dense else Dimension(f"moved{d}")
+            for d in range(len(moved))
+        )
+    sparse = len(order) - dense
+    levels: list[Level] = [*[Dense()] * dense, Compressed(unique=sparse == 1, ordered=in_order)]
+    levels += [Singleton(ordered=in_order)] * (sparse - 1)
+    dimensions = standard_dimensions(len(order))
+    format = build(dimensions, tuple(zip((dimensions[d] for d in order), levels)))
+    return _added(tensors, value, join, indices, format, dtype, prunes, placement)
+
+
+def _renamed(schedule: Schedule, names: dict[str, str]) -> Schedule:
+    def renamed(loop: Loop) -> Loop:
+        return replace(loop, over=tuple(map(names.__getitem__, loop.over)))
+
+    return replace(
+        schedule,
+        loops=tuple(map(renamed, schedule.loops)),
+        tables=frozenset((names[name], k) for name, k in schedule.tables),
+        drain=schedule.drain and renamed(schedule.drain),
+    )
+
+
+def _added(
+    tensors: Tensors,
+    value: Expression,
+    join: Join,
+    indices: tuple[Dimension, ...],
+    format: TensorFormat,
+    dtype: DType,
+    prunes: bool = False,
+    placement: Placement | None = None,
+) -> Access:
+    extents = tensors.extents(value)
+    shape = placement.shape if placement else tuple(extents[index] for index in indices)
+    sources = [tensors.sparsity(each).skews for each in tensors.patterns(value)]
+    skews = tuple(max(each.get(index, 1.0) for each in sources) for index in indices)
+    result = tensors.new(indices, Described(format, shape, dtype, join.entries, skews=skews))
+    assignment = Assignment(result, value, accumulator_type(dtype))
+    followers, sizes = tensors.followers(value), (shape, extents, join.work, join.entries)
+    tensors.steps.append(
+        Append(assignment, dtype, followers, join.schedule, format, *sizes, prunes, placement)
+    )
+    return result

@@ -1,0 +1,64 @@
+"""How many points the patterns of several operands have in common, from a few statistics.
+
+Entries are taken to be spread independently, except for skew: a few coordinates that hold most of
+them. Two operands that are both skewed along an index may meet there far more often than chance
+says, by at most the geometric mean of their skews.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ust.formats.axes import Dimension
+from ust.formats.storage import Storage
+
+from .conversion import listed
+
+Extents = Mapping[Dimension, int]
+_SAMPLE = 4096
+
+
+class Sparsity(NamedTuple):
+    entries: float
+    # For each of the operand's indices: how many times likelier than chance two entries share it.
+    skews: Mapping[Dimension, float]
+
+
+def volume(indices: Iterable[Dimension], extents: Extents) -> float:
+    return math.prod((float(extents[index]) for index in indices), start=1.0)
+
+
+def join_size(
+    indices: Collection[Dimension],
+    parts: Iterable[tuple[Sparsity, Collection[Dimension]]],
+    extents: Extents,
+) -> float:
+    """The points of `indices` at which each operand has something, along some of its indices."""
+    size = everything = volume(indices, extents)
+    skews: dict[Dimension, list[float]] = {}
+    for sparsity, seen in parts:
+        size *= min(1.0, sparsity.entries / max(volume(seen, extents), 1))
+        for index in seen if len(seen) > 1 else ():
+            skews.setdefault(index, []).append(sparsity.skews[index])
+    for found in skews.values():
+        if len(found) > 1:
+            size *= math.sqrt(math.prod(sorted(found)[-2:]))
+    return min(size, everything)
+
+
+def skews_of(storage: Storage) -> tuple[float, ...]:
+    """Along each dimension, from a sample, and rounded to a power of two."""
+    entries = listed(storage)
+    count = entries.val.size
+    if count < 2:
+        return (1.0,) * len(storage.shape)
+    chosen = np.random.default_rng(0).choice(count, min(count, _SAMPLE), replace=False)
+    skews = []
+    for extent, level in zip(storage.shape, entries.indices):
+        sample = np.array(level["crd"][chosen].tolist())
+        repeats = np.unique_counts(sample).counts
+        shared = float((repeats * (repeats - 1)).sum()) / (len(chosen) * (len(chosen) - 1))
+        skews.append(2.0 ** round(math.log2(max(1.0, extent * shared))))
+    return tuple(skews)

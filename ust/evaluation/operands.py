@@ -1,0 +1,113 @@
+"""Users' operands as views and plain arrays, and as much about them as a plan depends on."""
+
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ust.codegen.expression import Access, Reduce, accesses, nodes
+from ust.formats.dtypes import Array, value_type
+from ust.formats.storage import level_bounds
+from ust.formats.validation import readable
+from ust.planner.estimates import skews_of
+from ust.planner.formula import Formula
+from ust.planner.steps import Described
+from ust.planner.terms import Product
+
+from .. import tensor
+from ..interop import Library, View, is_sparse, library_of, view_of
+from ..interop.numpy_arrays import NUMPY
+from ..interop.transfers import common_device
+
+Held: TypeAlias = View | Array  # a sparse tensor, or a strided array; a number is on the host
+
+
+@lru_cache(maxsize=1024)
+def _reads(formula: Formula) -> tuple[dict[str, bool], bool]:
+    """Whether each operand is a number; and whether there is an order of products to choose."""
+    parts = [formula.value, *(formula.placement.coordinates if formula.placement else ())]
+    found: list[Access] = [each for part in parts for each in accesses(part)]
+    names = {each.operand: each.immediate for each in (*found, *filter(None, [formula.like]))}
+    sums = (node for node in nodes(formula.value) if isinstance(node, Reduce))
+    longest = max((len(Product.of(each.value).parts) for each in sums), default=0)
+    varying = {each for each in found if each.indices}
+    return names, longest > 2 or (longest > 1 and (len(varying) > 2 or formula.like is not None))
+
+
+class Operands:
+    def __init__(self, formula: Formula, operands: Mapping[str, Any]) -> None:
+        names, has_choices = _reads(formula)
+        self.held: dict[str, Held] = {}
+        self.sparse: list[tuple[str, View]] = []
+        self.library: Library = NUMPY
+        devices, rank = {}, -1
+        for name, is_number in names.items():
+            operand = operands[name]
+            if is_number:
+                self.held[name] = _number(operand)
+                continue
+            library, is_array = self._hold(name, operand)
+            devices[name] = library.device
+            # An array's library counts before a tensor's, and any other before NumPy.
+            if (own := 2 * is_array + library.row_major) > rank:
+                self.library, rank = library, own
+        if len(set(devices.values())) > 1:
+            common_device(**{f"operand {n}": each for n, each in enumerate(devices.values(), 1)})
+        self.needs_skews = has_choices and len(self.sparse) > 1
+
+    def _hold(self, name: str, operand: Any) -> tuple[Library, bool]:
+        if type(operand) is np.ndarray:
+            self.held[name] = readable(operand)
+            return NUMPY, True
+        if isinstance(operand, tensor.Tensor) or is_sparse(operand):
+            view = operand._current() if isinstance(operand, tensor.Tensor) else view_of(operand)
+            if view.storage.format.is_strided:
+                self.held[name] = view.storage.strided
+            else:
+                self.held[name] = view
+                self.sparse.append((name, view))
+            return view.library, False
+        library = library_of(operand)
+        with library.working():
+            self.held[name] = readable(library.array(library.native(operand)))
+        return library, True
+
+    def key(self) -> tuple[Hashable, ...]:
+        """For each operand, the fields of its `Described`."""
+        return tuple(
+            self._sparse_key(name, each) if isinstance(each, View) else (None, each.shape, each.dtype)
+            for name, each in self.held.items()
+        )
+
+    def _sparse_key(self, name: str, view: View) -> Hashable:
+        storage = view.storage
+        format, val = storage.format, storage.val
+        pattern = next(other for other, its in self.sparse if its.shares_pattern(view))
+        regular = not format.levels[-1].elastic or storage.bounds == list(level_bounds(format, storage.shape))
+        entries = 0.75 * (1 << val.size.bit_length())  # so that tensors of about one size share a plan
+        skews = _skews(view) if self.needs_skews else ()
+        return format, storage.shape, val.dtype, entries, pattern, regular, skews
+
+    def described(self) -> dict[str, Described]:
+        found = {name: Described(*fields) for name, fields in zip(self.held, self.key())}  # type: ignore[misc]
+        return {name: each._replace(dtype=value_type(each.dtype)) for name, each in found.items()}
+
+
+def programs_of(view: View) -> dict[Hashable, Any]:
+    """Where to keep what depends on a tensor's pattern, but not on its values."""
+    return view.pattern.programs if view.sealed else view.programs
+
+
+def _skews(view: View) -> tuple[float, ...]:
+    kept = programs_of(view)
+    if (skews := kept.get("skews")) is None:
+        skews = kept["skews"] = skews_of(view.storage)
+    return skews
+
+
+def _number(value: Any) -> Array:
+    number = np.asarray(value)
+    if number.ndim:
+        raise TypeError(f"expected a number, not an array of shape {number.shape}")
+    return number

@@ -1,0 +1,259 @@
+"""Running each kind of step. A runner keeps the programs that it has bound."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import numpy as np
+
+from ust.codegen.cuda.launch import gpu
+from ust.codegen.cuda.tasks import for_each_task
+from ust.codegen.expression import ORIGIN, Access, accesses
+from ust.codegen.kernel.nodes import Kernel
+from ust.codegen.target import Cpu, Target, host
+from ust.formats.devices import module_of
+from ust.formats.dtypes import Array, accumulator_type
+from ust.formats.storage import Storage
+from ust.planner import conversion, memory, outputs, steps
+from ust.planner.appenders import Appender, CpuAppender, GpuAppender
+from ust.planner.cpu_program import CpuProgram
+from ust.planner.gpu_program import GpuProgram
+from ust.planner.problem import NO_HINTS, Problem
+from ust.planner.routes import route_for
+from ust.planner.strategy import choose
+
+from .. import binding, tensor
+from ..interop import Library, View
+from ..interop.numpy_arrays import NUMPY
+from .operands import Held, programs_of
+
+S = TypeVar("S")
+Named: TypeAlias = Mapping[str, Any]  # each is `Held`
+Explanation: TypeAlias = tuple[list[str], list[Kernel]]
+_MOST_BOUND = 64
+
+
+def _storage(held: Held) -> Storage:
+    return held.storage if isinstance(held, View) else Storage.dense(held)
+
+
+def _values(held: Held) -> Array:
+    return held.storage.val if isinstance(held, View) else held
+
+
+class Runner(ABC, Generic[S]):
+    result: str
+    reads: list[str]
+
+    def __init__(self, step: S, library: Library, deterministic: bool) -> None:
+        self.step, self.library, self.deterministic = step, library, deterministic
+        self.bound: dict[Hashable, Any] = {}
+        self.result, self.reads = self._names()
+
+    @abstractmethod
+    def _names(self) -> tuple[str, list[str]]: ...
+
+    @abstractmethod
+    def __call__(self, held: Named) -> Held: ...
+
+    def explain(self, held: Named, target: Target) -> Explanation:
+        return [str(self.step)], []
+
+    def _keep(self, key: Hashable, bound: Any) -> Any:
+        if len(self.bound) >= _MOST_BOUND:
+            self.bound.clear()
+        return self.bound.setdefault(key, bound)
+
+
+class _Alias(Runner[steps.Alias]):
+    def _names(self) -> tuple[str, list[str]]:
+        return self.step.result.operand, [self.step.source.operand]
+
+    def __call__(self, held: Named) -> Held:
+        old, new = self.step.source.indices, self.step.result.indices
+        source = held[self.step.source.operand]
+        if old == new:
+            return source
+        if isinstance(source, View):
+            return source.transposed([old.index(index) for index in new])
+        array, names = source[(..., *(0 if d == ORIGIN else slice(None) for d in old))], [d for d in old if d != ORIGIN]
+        while twice := next((index for index in names if names.count(index) > 1), None):
+            first, second = [n for n, index in enumerate(names) if index == twice][:2]
+            array = array.diagonal(0, first, second)
+            names = [*(d for n, d in enumerate(names) if n not in (first, second)), twice]
+        array = array.transpose([names.index(index) for index in new if index != ORIGIN])
+        return array[(..., *(None if index == ORIGIN else slice(None) for index in new))]
+
+
+class _Convert(Runner[steps.Convert]):
+    def _names(self) -> tuple[str, list[str]]:
+        return self.step.result, [self.step.source]
+
+    def __call__(self, held: Named) -> Held:
+        step, source = self.step, _storage(held[self.step.source])
+        if len(step.format.parts) > 1:
+            return tensor.Tensor(View.of(source, self.library)).convert(step.format, step.dtype)
+        result = conversion.convert(source, step.format, step.dtype, step.keeps_fill)
+        return result.strided if step.format.is_strided else View.of(result, self.library, True)
+
+    def explain(self, held: Named, target: Target) -> Explanation:
+        step, on_gpu = self.step, not isinstance(target, Cpu)
+        source = conversion.to_convert(_storage(held[step.source]), step.dtype)
+        passes = route_for(source, step.format.parts[-1].plain, on_gpu, step.keeps_fill)
+        kernels = [kernel for each in passes for kernel in each.kernels]
+        return [str(step)], [for_each_task(k, frozenset()) if on_gpu else k for k in kernels]
+
+
+class _Unwrap(Runner[steps.Unwrap]):
+    def _names(self) -> tuple[str, list[str]]:
+        return self.step.result, [self.step.source]
+
+    def __call__(self, held: Named) -> Held:
+        return held[self.step.source].storage.val
+
+
+class _Wrap(Runner[steps.Wrap]):
+    def _names(self) -> tuple[str, list[str]]:
+        return self.step.result, [self.step.values, self.step.pattern]
+
+    def __call__(self, held: Named) -> Held:
+        return held[self.step.pattern].with_values(held[self.step.values], self.library)
+
+
+class _Multiply(Runner[steps.Multiply]):
+    def _names(self) -> tuple[str, list[str]]:
+        return self.step.result.operand, [self.step.left.operand, self.step.right.operand]
+
+    def __call__(self, held: Named) -> Held:
+        result, left, right, dtype = self.step.result, self.step.left, self.step.right, self.step.dtype
+        extents = {d: n for e in (left, right) for d, n in zip(e.indices, held[e.operand].shape)}
+        shared = [index for index in left.indices if index in right.indices]
+        batch = [index for index in shared if index in result.indices]
+        summed = [index for index in shared if index not in batch]
+        rows, columns = ([d for d in each.indices if d not in shared] for each in (left, right))
+
+        def matrices(access: Access, *groups: list[Any]) -> Array:
+            order = [access.indices.index(index) for group in groups for index in group]
+            shape = [math.prod(extents[index] for index in group) for group in groups]
+            array = held[access.operand].astype(accumulator_type(dtype), copy=False)
+            return array.transpose(order).reshape(shape)
+
+        with np.errstate(all="ignore"):
+            product = matrices(left, batch, rows, summed) @ matrices(right, batch, summed, columns)
+            found = [*batch, *rows, *columns]
+            product = product.reshape([extents[index] for index in found]).astype(dtype, copy=False)
+        return product.transpose([found.index(index) for index in result.indices])
+
+
+class _Compute(Runner[steps.Compute]):
+    def _names(self) -> tuple[str, list[str]]:
+        *read, output = self.step.assignment.accesses
+        return output.operand, [each.operand for each in read]
+
+    def __call__(self, held: Named) -> Held:
+        operands = [held[name] for name in self.reads]
+        arrays = list(map(_values, operands))
+        key = self, *[(array.shape, array.strides) for array in arrays]
+        views = [each for each in operands if type(each) is View]
+        if not views:
+            bound = self.bound.get(key) or self._keep(key, self._bind(held))
+        elif len(views) > 1 + len(self.step.followers):  # it would be bound to several patterns
+            bound = self._bind(held)
+        elif (bound := programs_of(views[0]).get(key)) is None:
+            owner = views[0].pattern if views[0].sealed else views[0]
+            bound = binding.remember(owner, key, self._bind(held))  # type: ignore[arg-type]
+        run, allocate, wrap = bound
+        run(*arrays, val := allocate())
+        return wrap(views[0], val) if wrap else val
+
+    def _program(self, held: Named, target: Target) -> CpuProgram | GpuProgram:
+        step, storages = self.step, {name: _storage(held[name]) for name in self.reads}
+        storages = {name: memory.without_values(each) for name, each in storages.items()}
+        storages[self.result] = outputs.storage_for(step, storages, self.library.row_major)
+        views = (each for each in map(held.get, self.reads) if isinstance(each, View))
+        hints = next((view.hints for view in views), NO_HINTS)
+        problem = Problem(step.assignment, storages, hints, step.followers)
+        kind = CpuProgram if isinstance(target, Cpu) else GpuProgram
+        strategy = choose(problem, target, None, self.deterministic)
+        return kind(problem, strategy, [*self.reads, self.result])
+
+    def _bind(self, held: Named) -> tuple[Callable[..., None], Callable[[], Array], Any]:
+        device = self.library.device
+        program = self._program(held, host() if device is None else gpu(device))
+        output = program.problem.storages[self.result]
+        allocate = NUMPY.on(device).allocator(output.val)
+        wrap = None
+        if pattern := self.step.assignment.pattern:
+            source = program.problem.storages[pattern.operand]
+            if source.format.is_coded or source.type.overhanging:
+                allocate = partial(_zeroed, allocate)
+            wrap = partial(_in_slots, self.library, output.format, output.shape)
+        if isinstance(program, CpuProgram):
+            return program.compile(), allocate, wrap
+        launch, nbytes = program.compile(device or 0), program.scratch_bytes
+        cupy = module_of(allocate())
+
+        def run(*arrays: Array) -> None:
+            given = [*arrays, cupy.empty(nbytes, np.uint8)]
+            launch(cupy.cuda.get_current_stream(), *map(memory.argument, given))
+
+        return run, allocate, wrap
+
+    def explain(self, held: Named, target: Target) -> Explanation:
+        found = self._program(held, target).steps
+        return list(map(str, found)), [each.stage.kernel for each in found]
+
+
+def _zeroed(allocate: Callable[[], Array]) -> Array:
+    array = allocate()
+    array.fill(0)
+    return array
+
+
+def _in_slots(library: Library, format: Any, shape: tuple[int, ...], view: View, val: Array) -> View:
+    if format == view.storage.format and shape == view.storage.shape:
+        return view.with_values(val, library)
+    indices = outputs.indices_for(format, view.pattern.storage)
+    result = View.of(Storage(format, shape, indices, val, view.storage.inside), library, True)
+    result.sealed = True
+    return result
+
+
+class _Append(Runner[steps.Append]):
+    def _names(self) -> tuple[str, list[str]]:
+        step = self.step
+        names = [each.operand for each in step.assignment.accesses[:-1]]
+        for coordinate in step.placement.coordinates if step.placement else ():
+            names += (each.operand for each in accesses(coordinate))
+        return step.assignment.output.operand, list(dict.fromkeys(names))
+
+    def __call__(self, held: Named) -> Held:
+        storages = {name: _storage(held[name]) for name in self.reads}
+        arrays = [array for storage in storages.values() for array in storage.arrays]
+        key = tuple([(array.dtype, array.strides) for array in arrays])
+        appender = self.bound.get(key) or self._keep(key, self._bind(storages, self.library.device is None))
+        return View.of(appender(storages, arrays), self.library, owned=True)
+
+    def _bind(self, storages: Mapping[str, Storage], on_cpu: bool) -> Appender:
+        return (CpuAppender if on_cpu else GpuAppender)(self.step, storages)
+
+    def explain(self, held: Named, target: Target) -> Explanation:
+        storages = {name: _storage(held[name]) for name in self.reads}
+        return [str(self.step)], self._bind(storages, isinstance(target, Cpu)).kernels
+
+
+_RUNNERS: dict[type, type[Runner[Any]]] = {
+    steps.Alias: _Alias,
+    steps.Convert: _Convert,
+    steps.Unwrap: _Unwrap,
+    steps.Wrap: _Wrap,
+    steps.Multiply: _Multiply,
+    steps.Compute: _Compute,
+    steps.Append: _Append,
+}
+
+
+def runner_for(step: steps.Step, library: Library, deterministic: bool) -> Runner[Any]:
+    return _RUNNERS[type(step)](step, library, deterministic)
