@@ -48,7 +48,9 @@ _REMEDY = "restrict it with a mask, or compute a part at a time"
 
 
 class Appender(ABC):
-    def __init__(self, step: Append, storages: Mapping[str, Storage], entries: int = _NARROW) -> None:
+    def __init__(
+        self, step: Append, storages: Mapping[str, Storage], entries: int = _NARROW
+    ) -> None:
         self.step, self.format = step, step.format
         widths = (8 * a.itemsize for each in storages.values() for a in each.arrays[:-1])
         self.type = result_type(self.format, step.shape, step.dtype, entries, max([32, *widths]))
@@ -69,8 +71,10 @@ class Appender(ABC):
         self.inputs: list[str] = []
         self.scalars: dict[str, Any] = {}
         for name, storage in storages.items():
-            arrays, scalars = storage_arguments(name, storage)
-            self.inputs += (f"{name}_{kind}{k}" for k, level in enumerate(storage.indices) for kind in level)
+            _, scalars = storage_arguments(name, storage)
+            self.inputs += (
+                f"{name}_{kind}{k}" for k, level in enumerate(storage.indices) for kind in level
+            )
             self.inputs.append(f"{name}_val")
             self.scalars |= scalars
         self.scalars |= bound_arguments(RESULT, bounds) | bound_arguments(STAGED, bounds)
@@ -123,7 +127,9 @@ class Appender(ABC):
 class CpuAppender(Appender):
     """Threads append to their own scratch memory, from which the result is then collected."""
 
-    def __init__(self, step: Append, storages: Mapping[str, Storage], entries: int = _NARROW) -> None:
+    def __init__(
+        self, step: Append, storages: Mapping[str, Storage], entries: int = _NARROW
+    ) -> None:
         super().__init__(step, storages, entries)
         self.threads = threads = threads_for(step.work / 4)
         each = min(_TASKS_PER_THREAD, max(1, int(step.work / threads / _TASK_WORK)))
@@ -141,7 +147,9 @@ class CpuAppender(Appender):
             length = capacity * (math.prod(self.block) if name == "val" else 1)
             self._reserve(f"{STAGED}_{name}", length, dtype, rows=1)
         if self.scratch_bytes + self.parents * self.pos_type.itemsize > memory.PHYSICAL:
-            raise memory.refusal(self.scratch_bytes + self.parents * 4, "the result's rows", _REMEDY)
+            raise memory.refusal(
+                self.scratch_bytes + self.parents * 4, "the result's rows", _REMEDY
+            )
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -209,13 +217,18 @@ class CpuAppender(Appender):
         return self._program(self.kernels[0], inputs, {}, room_by_task=2, room_by_thread=0)
 
     def __call__(self, storages: Mapping[str, Storage], arrays: Sequence[Any]) -> Storage:
-        scratch, windows = memory.scratch(self.scratch_bytes), self._windows(storages, self.tasks, np)
+        scratch, windows = (
+            memory.scratch(self.scratch_bytes),
+            self._windows(storages, self.tasks, np),
+        )
         room, log = self.room.copy(), np.empty((self.tasks, LOG_WORDS), INT64)
         pos = np.zeros(self.parents + 1, self.pos_type)
         self._stage(scratch, windows, log, room, pos, *arrays)
         ends = room[:, :2].tolist()
         total = sum(end for end, _ in ends) - self.staged
-        if (nbytes := total * self.entry_bytes) >= memory.PHYSICAL // self.entry_bytes * self.entry_bytes:
+        if (
+            nbytes := total * self.entry_bytes
+        ) >= memory.PHYSICAL // self.entry_bytes * self.entry_bytes:
             what = f"a result of at least {total:,} entries"
             raise memory.refusal(nbytes, what, _REMEDY)
         if total > _NARROW and self.pos_type != INT64:
@@ -231,7 +244,7 @@ class CpuAppender(Appender):
 
 
 class GpuAppender(Appender):
-    """A thread for each task counts its entries, and then stores them. It waits once, in between."""
+    """A thread for each task counts its entries, and then stores them. The host waits between."""
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -242,7 +255,10 @@ class GpuAppender(Appender):
         cupy, (start, stop) = module_of(first.val), self.axis.interval(self.step.extents)
         tasks = max(1, min(stop - start, int(self.step.work) // 16, _MOST_GPU_TASKS))
         windows, room = self._windows(storages, tasks, cupy), cupy.zeros((tasks, 2), INT64)
-        log, pos = cupy.empty((tasks, LOG_WORDS), INT64), cupy.zeros(self.parents + 1, self.pos_type)
+        log, pos = (
+            cupy.empty((tasks, LOG_WORDS), INT64),
+            cupy.zeros(self.parents + 1, self.pos_type),
+        )
         names = [WINDOWS.name, LOG.name, ROOM.name, *self.outputs, *self.inputs]
         scalars = {"room_by_task": 2, "most_entries": 2**62, TASKS.name: tasks}
         buffers = {name: Place(name) for name in names}

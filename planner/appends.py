@@ -65,11 +65,15 @@ def joined(
     names = dict(zip(*([each.operand for each in accesses(e)] for e in (join.value, value))))
     join = join._replace(schedule=_renamed(join.schedule, names))
     loops, order, in_order = join.schedule.loops, [indices.index(d) for d in join.outputs], True
-    counted = takewhile(lambda pair: pair[0].axis == pair[1] and not pair[0].over, zip(loops, join.outputs[:-1]))
+    counted = takewhile(
+        lambda pair: pair[0].axis == pair[1] and not pair[0].over, zip(loops, join.outputs[:-1])
+    )
     dense = len(list(counted))
     if placement:
         extents, moved = tensors.extents(value), placement.coordinates
-        apart = len(moved) == len(indices) and all(set(e.free) <= {d} for e, d in zip(moved, indices))
+        apart = len(moved) == len(indices) and all(
+            set(e.free) <= {d} for e, d in zip(moved, indices)
+        )
         in_order = placement.ordered and (apart or join.outputs == indices)
         order = order if apart else list(range(len(moved)))
         stays = [

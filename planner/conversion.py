@@ -14,7 +14,9 @@ from .gpu_jobs import GpuJob
 from .routes import listing, route_for
 
 
-def convert(source: Storage, target: TensorFormat, dtype: DType, keeps_fill: bool = False) -> Storage:
+def convert(
+    source: Storage, target: TensorFormat, dtype: DType, keeps_fill: bool = False
+) -> Storage:
     """A sorted, unique copy that shares nothing with `source`. Zero fill is dropped unless kept."""
     # Indices that are too narrow for their axis may still hold the coordinates that occur.
     wide = target.plain if fits_axes(target.plain, source.shape) else target.plain.without_widths

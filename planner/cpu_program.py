@@ -133,7 +133,10 @@ class CpuProgram(Program):
         )
         self._storages["window"] = Storage.dense(window)
         self._places["window"] = _shifted(self._places[output.operand], array, corner)
-        reducer, total = next(iter(problem.assignment.reductions)).reducer, Access("window", output.indices)
+        reducer, total = (
+            next(iter(problem.assignment.reductions)).reducer,
+            Access("window", output.indices),
+        )
         parts = Reduce(Access("copies", (_COPY, *output.indices)), (_COPY,), reducer)
         value = substitute(reducer.combine, {LEFT: total, RIGHT: parts})
         self._dense(Assignment(total, value, dtype), "private sums are added in order")

@@ -14,6 +14,7 @@ from ust.codegen.expression import (
     Apply,
     Coordinate,
     Expression,
+    Extent,
     Literal,
     Reduce,
     Stored,
@@ -21,6 +22,7 @@ from ust.codegen.expression import (
     accesses,
     joined,
     masked,
+    nodes,
     outer_reductions,
     substitute,
     typed_children,
@@ -30,7 +32,6 @@ from ust.formats.axes import Dimension
 from ust.formats.dtypes import BOOL, INT64, DType, accumulator_type
 
 from .formula import Formula, Placement
-from .joins import affords_root
 from .kernels import Kernels, Request
 from .ordering import Factor, contraction_order
 from .steps import Described, Step
@@ -54,7 +55,12 @@ class _Decomposer:
 
     def run(self, formula: Formula) -> Access:
         tensors, format, dtype = self.tensors, formula.format, formula.dtype
-        value = Typed(formula.value, dtype) if formula.value != formula.like else formula.value
+        value, extents = (
+            formula.value,
+            tensors.extents(formula.value, *filter(None, [formula.like])),
+        )
+        sizes = (node for node in nodes(value) if isinstance(node, Extent))
+        value = substitute(value, {each: tensors.constant(extents[each.index]) for each in sizes})
         while isinstance(value, Typed) and value.dtype == dtype:
             value = value.value  # storing rounds it
         value = without_idle_casts(value, accumulator_type(dtype), lambda each: tensors[each].dtype)
@@ -65,12 +71,16 @@ class _Decomposer:
         sparse = not tensors.is_everywhere(value) and bool(indices)
         placement = formula.placement
         if sparse and indices != formula.indices and not placement:
-            extents = tensors.extents(value) | {ORIGIN: 1}
+            extents[ORIGIN] = 1
             places = (Literal(0) if d == ORIGIN else Coordinate(d) for d in formula.indices)
-            placement = Placement(tuple(places), tuple(map(extents.__getitem__, formula.indices)), True)
+            placement = Placement(
+                tuple(places), tuple(map(extents.__getitem__, formula.indices)), True
+            )
         wants_dense = format is not None and format.is_strided
         dense = not sparse or (wants_dense and not placement)
-        request = Request(indices, dtype, dense, formula.prunes, placement, format, asked=wants_dense)
+        request = Request(
+            indices, dtype, dense, formula.prunes, placement, format, asked=wants_dense
+        )
         result = self.compute(value, request)
         if not placement and indices != formula.indices:
             result = tensors.alias(result, formula.indices)
@@ -110,10 +120,16 @@ class _Decomposer:
     def _like(self, value: Expression, like: Access, dtype: DType) -> Access:
         slots, conditions = self._spread(like)
         if not self.tensors.format(slots).is_unique:  # the value at a slot is that of all its twins
-            own = [each for each, leader in self.tensors.leaders(slots, value).items() if leader == slots]
+            own = [
+                each
+                for each, leader in self.tensors.leaders(slots, value).items()
+                if leader == slots
+            ]
             merged = {each: self.kernels.canonical(each) for each in own if each in accesses(value)}
             if slots in merged or len(own) > 1:
-                value = substitute(value, {Stored(each): Stored(slots) for each in own} | dict(merged))
+                value = substitute(
+                    value, {Stored(each): Stored(slots) for each in own} | dict(merged)
+                )
         value = masked(joined("and", [Stored(slots), *conditions]), value)
         return self.compute(value, Request(slots.indices, dtype, dense=False, like=slots))
 
@@ -124,10 +140,14 @@ class _Decomposer:
             value = self._densified(value, dtype, request.asked)
         value = self._restricted(value, dtype)
         reductions = outer_reductions(value, dtype)
-        value = substitute(value, {each: self._contracted(each, t) for each, t in reductions.items()})
+        value = substitute(
+            value, {each: self._contracted(each, t) for each, t in reductions.items()}
+        )
         if not self.kernels.fuses(value, request):
             reductions = outer_reductions(value, dtype)
-            value = substitute(value, {each: self._store(each, t) for each, t in reductions.items()})
+            value = substitute(
+                value, {each: self._store(each, t) for each, t in reductions.items()}
+            )
             if self.tensors.is_everywhere(value):
                 value = self._densified(value, dtype, request.asked)
         return self.kernels.add(value, request)
@@ -146,7 +166,7 @@ class _Decomposer:
             return False
         extents = self.tensors.extents(reduction)
         return any(
-            not affords_root(extents[index] >> 20, self.tensors[each].entries / 2**20 - 1000)
+            extents[index] > 64 * self.tensors[each].entries + 2**20
             for each in self.tensors.patterns(reduction)
             for index in set(each.indices) & set(reduction.free)
         )
@@ -203,7 +223,9 @@ class _Decomposer:
         constants = [part for part in parts if not part.term.free]
         parts = [part for part in parts if part.term.free]
         if len(parts) < 2:
-            return term if len(constants) + len(parts) < 2 else Product.joining(constants + parts).term
+            return (
+                term if len(constants) + len(parts) < 2 else Product.joining(constants + parts).term
+            )
         for n in range(len(parts)):  # an index that one factor has to itself is summed at once
             parts[n] = self._summed(parts[n : n + 1], parts[:n] + parts[n + 1 :], kept, dtype)
         if len(parts) > 2:

@@ -60,7 +60,11 @@ def _is_plain(problem: Problem) -> bool:
     """Whether it is one sum over the driver's own indices, into a dense output."""
     assignment = problem.assignment
     dotted = set(problem.summed) & set(problem.free)
-    return len(assignment.reductions) == 1 and _only_adds(problem) and not (assignment.pattern or dotted)
+    return (
+        len(assignment.reductions) == 1
+        and _only_adds(problem)
+        and not (assignment.pattern or dotted)
+    )
 
 
 def is_repeatable(problem: Problem, schedule: Schedule) -> bool:
@@ -174,7 +178,9 @@ def _by_rows(
     rows, rest = owned or ([], list(problem.axes))
     places = [place for place in (1, 2, 3) if (place != 1 or owned) and (place != 2 or not vector)]
     free = [index for index in problem.free if index != vector]
-    outer = _spread(problem, [*rows, *(index for index in free if problem.is_output(index))], places)
+    outer = _spread(
+        problem, [*rows, *(index for index in free if problem.is_output(index))], places
+    )
     # A batch is usually short, so groups go along the longest of the dense levels that lead.
     leading = takewhile(lambda level: level.full, problem.sparse.format.levels[:-1])
     tops = rest[: len(list(leading)) or 1]

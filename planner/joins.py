@@ -141,7 +141,13 @@ class Joiner:
         schedule = replace(join.schedule, workspace=tiers_for(size), drain=drain)
         extra = size * _CLEAR + entries * 2 * _VISIT
         yield Join(
-            join.cost + extra, value, outputs, schedule, join.conversions, join.work + extra, entries
+            join.cost + extra,
+            value,
+            outputs,
+            schedule,
+            join.conversions,
+            join.work + extra,
+            entries,
         )
 
     def _has_one_term(self, order: Order) -> bool:
@@ -222,7 +228,9 @@ class Joiner:
         for depth, index in enumerate(order):
             over = self._over(alternatives, index, formats, order)
             levels = {
-                each: _level(each, formats[each], index) for each in present if index in each.indices
+                each: _level(each, formats[each], index)
+                for each in present
+                if index in each.indices
             }
             runs = any(formats[e].groups(k) for e, k in levels.items() if e.operand in over)
             alone = [set(each.indices) for each in self.sparse] == [set(order)] and not self.summed

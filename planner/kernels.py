@@ -140,7 +140,9 @@ class Kernels:
         memory.check_dense([extents[index] for index in request.indices], request.dtype)
         if isinstance(value, Reduce) and (pair := self._multiplied(value, dtype)):
             left, right = (
-                each if isinstance(each, Access) else self._dense(each, Request(each.free, dtype, True))
+                each
+                if isinstance(each, Access)
+                else self._dense(each, Request(each.free, dtype, True))
                 for each in pair
             )
             result = tensors.dense(request.indices, extents, request.dtype)
@@ -189,7 +191,9 @@ class Kernels:
         if self.on_gpu and (self.deterministic or not adds):
             dimensions = dict(zip(driver.indices, format.dimensions))
             rows = [(dimensions[d], Dense()) for d in driver.indices if d in request.indices]
-            rest_ = [(dimensions[d], Compressed()) for d in driver.indices if d not in request.indices]
+            rest_ = [
+                (dimensions[d], Compressed()) for d in driver.indices if d not in request.indices
+            ]
             by_rows = build(format.dimensions, (*rows, *rest_))
             if rest_ and format.without_widths != by_rows:
                 value = self._converted(value, driver, by_rows)
@@ -206,13 +210,15 @@ class Kernels:
         if not (dense and stored):
             return None
         inner = Reduce(value.value, dense, value.reducer)
-        if value.reducer != SUM and not Product.of(value.value, splits=False).conditions == ():
+        if value.reducer != SUM and Product.of(value.value, splits=False).conditions:
             return None  # a slot without terms would hold a zero, and not the identity
         return Reduce(inner, stored, value.reducer)
 
     def _overhangs(self, access: Access) -> bool:
         format = self.tensors.format(access)
-        return bool(format.inverse.overhanging(dict(zip(format.dimensions, self.tensors[access].shape))))
+        return bool(
+            format.inverse.overhanging(dict(zip(format.dimensions, self.tensors[access].shape)))
+        )
 
     def _over_values(self, value: Expression, driver: Access) -> tuple[Expression, Access] | None:
         """The same on plain arrays of stored values, if nothing else varies; and one such array."""
@@ -222,7 +228,9 @@ class Kernels:
             return None
         if any(isinstance(node, Coordinate) for node in nodes(value)):
             return None
-        shape = val_shape(tensors.format(driver), tensors[driver].shape, int(tensors[driver].entries))
+        shape = val_shape(
+            tensors.format(driver), tensors[driver].shape, int(tensors[driver].entries)
+        )
         slots, arrays = tuple(Dimension(f"slot{n}") for n in range(len(shape))), {}
         for each in dict.fromkeys([driver, *varying]):
             arrays[each] = tensors.new(slots, Described(None, shape, tensors[each].dtype))
@@ -273,7 +281,11 @@ class Kernels:
             own = format if same else _slot_format(format, driver.indices, indices)
             entries = old.entries * volume(set(indices) - set(driver.indices), extents)
             shape = tuple(extents[index] for index in order)
-            new = old._replace(dtype=request.dtype) if same else Described(own, shape, request.dtype, entries)
+            new = (
+                old._replace(dtype=request.dtype)
+                if same
+                else Described(own, shape, request.dtype, entries)
+            )
             result = tensors.new(order, new)
             assignment = Assignment(result, value, dtype, pattern=driver)
             followers = tensors.followers(driver, value)
@@ -307,7 +319,15 @@ class Kernels:
         value = join.value
         for name, format in join.conversions.items():
             value = self._converted(value, next(e for e in patterns if e.operand == name), format)
-        result = appends.joined(tensors, self._distinct(value), join, request.indices, request.dtype, request.prunes, placement)
+        result = appends.joined(
+            tensors,
+            self._distinct(value),
+            join,
+            request.indices,
+            request.dtype,
+            request.prunes,
+            placement,
+        )
         found = tensors.format(result)
         if layout and found.without_widths != layout.plain.canonical:
             return tensors.convert(result, layout.plain.canonical, final=True)

@@ -84,7 +84,9 @@ class _Search(NamedTuple):
         result = Factor(kept, self._sparsity(patterns, kept, points))
         stored = volume(kept, self.extents)
         if result.sparsity:
-            stored = result.sparsity.entries * volume(kept - set(result.sparsity.skews), self.extents)
+            stored = result.sparsity.entries * volume(
+                kept - set(result.sparsity.skews), self.extents
+            )
         work = self._work(members, patterns, indices, kept)
         cost = state.cost + work + stored * _STORE + _CALL
         return _State(cost, (*state.path, group), (*rest, result))
@@ -99,7 +101,9 @@ class _Search(NamedTuple):
         if not patterns:
             blas = len(members) == 2 and kept != indices
             read = sum(volume(each.indices, self.extents) for each in members) * _VECTOR
-            return read + volume(indices, self.extents) * (_BLAS if blas else _VECTOR * len(members))
+            return read + volume(indices, self.extents) * (
+                _BLAS if blas else _VECTOR * len(members)
+            )
         spanned = set().union(*(each.skews for each in patterns))
         width = volume(indices - spanned, self.extents)
         if len(patterns) == 1:

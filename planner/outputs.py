@@ -22,7 +22,11 @@ def storage_for(step: Compute, storages: Mapping[str, Storage], row_major: bool)
         slots = source.val.shape
         if format != source.format:
             batches = slots[: format.head]
-            slots = (*batches, source.positions(format.tail - 1), *level_sizes(format, shape)[format.tail :])
+            slots = (
+                *batches,
+                source.positions(format.tail - 1),
+                *level_sizes(format, shape)[format.tail :],
+            )
         memory.check_dense(slots, step.dtype)
         val = memory.layout(slots, step.dtype, range(len(slots)))
         return Storage(format, shape, indices_for(format, source), val, source.inside)

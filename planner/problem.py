@@ -33,7 +33,23 @@ NO_HINTS = Hints()
 
 _FUNCTION_COST = 16
 _COSTS = {"mask": 0, "divide": 4, "sqrt": 4} | dict.fromkeys(
-    ("add", "sub", "mul", "min", "max", "and", "or", "lt", "le", "eq", "ne", "select", "neg", "abs"), 1
+    (
+        "add",
+        "sub",
+        "mul",
+        "min",
+        "max",
+        "and",
+        "or",
+        "lt",
+        "le",
+        "eq",
+        "ne",
+        "select",
+        "neg",
+        "abs",
+    ),
+    1,
 )
 
 

@@ -159,7 +159,9 @@ def tasks(problem: Problem, split: Split, revisits: bool) -> tuple[list[Task], i
     if axis is None:
         return [Task({}, {})], 1
     if split.slots:
-        return [task._replace(private=False) for task in _shares(problem, split, axis, threads)], threads
+        return [
+            task._replace(private=False) for task in _shares(problem, split, axis, threads)
+        ], threads
     if split.private:
         # A copy is cleared, read and added, so it must stand for a good many entries.
         threads = min(threads, 1 + int(problem.reuse(problem.assignment.output) / 2))

@@ -43,6 +43,17 @@ class Alias:
 
 
 @dataclass(frozen=True, eq=False)
+class Constant:
+    """An extent, which kernels are given so that other sizes need no others."""
+
+    result: str
+    value: int
+
+    def __str__(self) -> str:
+        return f"{self.result} = {self.value}"
+
+
+@dataclass(frozen=True, eq=False)
 class Convert:
     result: str
     source: str
@@ -119,4 +130,4 @@ class Append:
         return f"{head}\n{self.schedule}"
 
 
-Step: TypeAlias = Alias | Convert | Unwrap | Wrap | Multiply | Compute | Append
+Step: TypeAlias = Alias | Constant | Convert | Unwrap | Wrap | Multiply | Compute | Append

@@ -60,7 +60,9 @@ def choose(
     if not problem.assignment.reductions:
         return strategy
     terms = (each for sum in problem.assignment.reductions for each in accesses(sum))
-    packs = {each: _pack(problem, each, strategy) for each in terms if each in problem.dense_accesses}
+    packs = {
+        each: _pack(problem, each, strategy) for each in terms if each in problem.dense_accesses
+    }
     packed = {access: pack for access, pack in packs.items() if pack}
     return replace(strategy, packed=packed, staged=_why_stage(problem, strategy))
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from ust.codegen.expression import Access, Expression, accesses
 from ust.codegen.support import EVERYWHERE, Support, support
 from ust.formats.axes import Dimension
-from ust.formats.dtypes import DType
+from ust.formats.dtypes import INT64, DType
 from ust.formats.format import TensorFormat, as_format
 
 from . import memory
 from .estimates import Sparsity
-from .steps import Alias, Convert, Described, Followers, Step
+from .steps import Alias, Constant, Convert, Described, Followers, Step
 
 # A sparse tensor is made dense unasked only if that is small, or not much larger than it was.
 _SMALL_BYTES, _MOST_GROWTH = 2**30, 64
@@ -78,10 +78,20 @@ class Tensors:
     ) -> Access:
         return self.new(indices, Described(None, tuple(extents[d] for d in indices), dtype))
 
+    def constant(self, value: int) -> Access:
+        name = self.new((), Described(None, (), INT64)).operand
+        self.steps.append(Constant(name, value))
+        return Access(name, immediate=True)
+
     def alias(self, source: Access, indices: Sequence[Dimension]) -> Access:
         """A dense source may repeat an index or have `ORIGIN`, and the result may have that."""
-        old, places = self[source], [source.indices.index(d) for d in indices if d in source.indices]
-        shape = tuple(old.shape[source.indices.index(d)] if d in source.indices else 1 for d in indices)
+        old, places = (
+            self[source],
+            [source.indices.index(d) for d in indices if d in source.indices],
+        )
+        shape = tuple(
+            old.shape[source.indices.index(d)] if d in source.indices else 1 for d in indices
+        )
         new = old._replace(shape=shape)
         if old.format:
             skews = tuple(old.skews[d] for d in places) if old.skews else ()
@@ -106,7 +116,9 @@ class Tensors:
     def densify(self, source: Access, asked: bool) -> Access:
         old = self[source]
         nbytes = math.prod(old.shape) * old.dtype.itemsize
-        if not asked and nbytes > max(_SMALL_BYTES, _MOST_GROWTH * old.entries * old.dtype.itemsize):
+        if not asked and nbytes > max(
+            _SMALL_BYTES, _MOST_GROWTH * old.entries * old.dtype.itemsize
+        ):
             raise MemoryError(
                 f"the result is not zero where a sparse operand of shape {old.shape} is absent, so "
                 f"it would be dense, and take {nbytes / 2**30:,.1f} GiB; work on the stored values "

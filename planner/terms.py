@@ -28,7 +28,9 @@ def without_idle_casts(
 
     def visit(node: Expression, around: DType) -> Expression:
         if (node, around) not in done:
-            result = node.with_children(tuple(visit(*each) for each in typed_children(node, around)))
+            result = node.with_children(
+                tuple(visit(*each) for each in typed_children(node, around))
+            )
             match result:
                 case Typed(value, own) if own == around == accumulator_type(own):
                     result = value
@@ -115,4 +117,6 @@ def is_linear(reduction: Reduce, operands: Collection[str]) -> bool:
     read = [each for each in product.factors if reads(each)]
     tested = [each for each in product.conditions if reads(each)]
     only_stored = all(isinstance(each, Stored) and each.value in read for each in tested)
-    return reduction.reducer == SUM and len(read) == 1 and isinstance(read[0], Access) and only_stored
+    return (
+        reduction.reducer == SUM and len(read) == 1 and isinstance(read[0], Access) and only_stored
+    )

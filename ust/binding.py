@@ -26,6 +26,7 @@ T = TypeVar("T")
 _MOST_PROGRAMS = 64  # for one view on the host
 _log = logging.getLogger("ust")
 _views: WeakSet[View] = WeakSet()
+on_forget: list[Callable[[], None]] = []  # for others who keep programs
 
 
 class Planned(Protocol):
@@ -87,6 +88,8 @@ def forget() -> None:
     for view in list(_views):
         if view.storage.device is None:
             view.programs.clear()
+    for callback in on_forget:
+        callback()
 
 
 threads.on_change.append(forget)

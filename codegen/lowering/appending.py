@@ -106,7 +106,7 @@ class _Appender:
 
     def _in_order(self, loops: Sequence[Loop], parent: Point) -> None:
         output, reductions = self.output, self.assignment.reductions
-        deciding = {axis for axis in output.axes[: output.format.tail]}
+        deciding = set(output.axes[: output.format.tail])
         if self.appending.coordinates:
             deciding = set(self.assignment.value.free)
         depth = next(
@@ -147,7 +147,9 @@ class _Appender:
             position = builder.let("position", self.cursor)
             with builder.when(position < self.limit):
                 self._place(self.nest.at(point), position, TRUE)
-                block = math.prod(output.bounds(k)[1] for k in range(output.format.tail, len(output.axes)))
+                block = math.prod(
+                    output.bounds(k)[1] for k in range(output.format.tail, len(output.axes))
+                )
                 for offset in builder.count("offset", 0, block if output.overhanging else 0):
                     builder.store(output.val, position * block + offset, 0)
                 for inner in self.nest.walk(loops, [point], skips=False):

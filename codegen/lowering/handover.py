@@ -3,7 +3,6 @@
 import math
 from functools import lru_cache
 
-
 from ust.formats.dtypes import DType
 from ust.formats.storage import StorageType
 
@@ -23,7 +22,9 @@ def lower_fill(dtype: DType, value: complex) -> Kernel:
     """Set `length` elements of `target`, rounded up to whole vectors."""
     builder, lanes = KernelBuilder(), _VECTOR_BYTES // dtype.itemsize
     for at in builder.count("at", 0, parameter("length"), lanes):
-        builder.store(Buffer("target", dtype, writable=True), ramp(at, lanes), constant(value, dtype))
+        builder.store(
+            Buffer("target", dtype, writable=True), ramp(at, lanes), constant(value, dtype)
+        )
     return builder.finish("fill")
 
 
@@ -65,5 +66,3 @@ def _move(
     """LLVM makes a call to `memcpy` of this."""
     for n in builder.count("n", ZERO, count):
         builder.store(target, place + n, load(source, start + n))
-
-

@@ -119,7 +119,9 @@ class _Reduction:
 
     def _store(self, point: Point, value: Expr) -> None:
         value = self.builder.let("result", value)
-        self.builder.store(self.output.val, point.index(self.output), value, point.mask, self.atomic)
+        self.builder.store(
+            self.output.val, point.index(self.output), value, point.mask, self.atomic
+        )
         if self.assignment.watch and not isinstance(value, Const):
             with self.builder.when(lane_count(cast(value - value, BOOL) & point.mask) > 0):
                 self.builder.store(ALARM, ZERO, 1)

@@ -76,7 +76,9 @@ class Operands:
     def key(self) -> tuple[Hashable, ...]:
         """For each operand, the fields of its `Described`."""
         return tuple(
-            self._sparse_key(name, each) if isinstance(each, View) else (None, each.shape, each.dtype)
+            self._sparse_key(name, each)
+            if isinstance(each, View)
+            else (None, each.shape, each.dtype)
             for name, each in self.held.items()
         )
 
@@ -84,8 +86,12 @@ class Operands:
         storage = view.storage
         format, val = storage.format, storage.val
         pattern = next(other for other, its in self.sparse if its.shares_pattern(view))
-        regular = not format.levels[-1].elastic or storage.bounds == list(level_bounds(format, storage.shape))
-        entries = 0.75 * (1 << val.size.bit_length())  # so that tensors of about one size share a plan
+        regular = not format.levels[-1].elastic or storage.bounds == list(
+            level_bounds(format, storage.shape)
+        )
+        entries = 0.75 * (
+            1 << val.size.bit_length()
+        )  # so that tensors of about one size share a plan
         skews = _skews(view) if self.needs_skews else ()
         return format, storage.shape, val.dtype, entries, pattern, regular, skews
 

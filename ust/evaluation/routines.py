@@ -7,11 +7,11 @@ from typing import Any
 
 from ust.codegen.kernel.nodes import Kernel
 from ust.codegen.target import Cpu, Target
-from ust.planner import threads
 from ust.planner.decomposition import decompose
 from ust.planner.formula import Formula
 from ust.planner.steps import Convert
 
+from .. import binding
 from ..gpu_products import is_deterministic
 from ..interop import View
 from ..interop.threads import follow_torch
@@ -21,7 +21,7 @@ from .runners import runner_for
 _MOST_ROUTINES = 1024
 _log = logging.getLogger("ust")
 _routines: dict[Hashable, "Routine"] = {}
-threads.on_change.append(_routines.clear)
+binding.on_forget.append(_routines.clear)
 
 
 def routine_for(formula: Formula, operands: Operands) -> "Routine":
@@ -33,10 +33,6 @@ def routine_for(formula: Formula, operands: Operands) -> "Routine":
             _routines.clear()
         routine = _routines[key] = Routine(formula, operands, deterministic)
     return routine
-
-
-def forget() -> None:
-    _routines.clear()
 
 
 class Routine:

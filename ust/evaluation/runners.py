@@ -78,13 +78,24 @@ class _Alias(Runner[steps.Alias]):
             return source
         if isinstance(source, View):
             return source.transposed([old.index(index) for index in new])
-        array, names = source[(..., *(0 if d == ORIGIN else slice(None) for d in old))], [d for d in old if d != ORIGIN]
+        array, names = (
+            source[(..., *(0 if d == ORIGIN else slice(None) for d in old))],
+            [d for d in old if d != ORIGIN],
+        )
         while twice := next((index for index in names if names.count(index) > 1), None):
             first, second = [n for n, index in enumerate(names) if index == twice][:2]
             array = array.diagonal(0, first, second)
             names = [*(d for n, d in enumerate(names) if n not in (first, second)), twice]
         array = array.transpose([names.index(index) for index in new if index != ORIGIN])
         return array[(..., *(None if index == ORIGIN else slice(None) for index in new))]
+
+
+class _Constant(Runner[steps.Constant]):
+    def _names(self) -> tuple[str, list[str]]:
+        return self.step.result, []
+
+    def __call__(self, held: Named) -> Held:
+        return np.array(self.step.value, np.int64)
 
 
 class _Convert(Runner[steps.Convert]):
@@ -127,7 +138,12 @@ class _Multiply(Runner[steps.Multiply]):
         return self.step.result.operand, [self.step.left.operand, self.step.right.operand]
 
     def __call__(self, held: Named) -> Held:
-        result, left, right, dtype = self.step.result, self.step.left, self.step.right, self.step.dtype
+        result, left, right, dtype = (
+            self.step.result,
+            self.step.left,
+            self.step.right,
+            self.step.dtype,
+        )
         extents = {d: n for e in (left, right) for d, n in zip(e.indices, held[e.operand].shape)}
         shared = [index for index in left.indices if index in right.indices]
         batch = [index for index in shared if index in result.indices]
@@ -212,7 +228,9 @@ def _zeroed(allocate: Callable[[], Array]) -> Array:
     return array
 
 
-def _in_slots(library: Library, format: Any, shape: tuple[int, ...], view: View, val: Array) -> View:
+def _in_slots(
+    library: Library, format: Any, shape: tuple[int, ...], view: View, val: Array
+) -> View:
     if format == view.storage.format and shape == view.storage.shape:
         return view.with_values(val, library)
     indices = outputs.indices_for(format, view.pattern.storage)
@@ -233,7 +251,9 @@ class _Append(Runner[steps.Append]):
         storages = {name: _storage(held[name]) for name in self.reads}
         arrays = [array for storage in storages.values() for array in storage.arrays]
         key = tuple([(array.dtype, array.strides) for array in arrays])
-        appender = self.bound.get(key) or self._keep(key, self._bind(storages, self.library.device is None))
+        appender = self.bound.get(key) or self._keep(
+            key, self._bind(storages, self.library.device is None)
+        )
         return View.of(appender(storages, arrays), self.library, owned=True)
 
     def _bind(self, storages: Mapping[str, Storage], on_cpu: bool) -> Appender:
@@ -246,6 +266,7 @@ class _Append(Runner[steps.Append]):
 
 _RUNNERS: dict[type, type[Runner[Any]]] = {
     steps.Alias: _Alias,
+    steps.Constant: _Constant,
     steps.Convert: _Convert,
     steps.Unwrap: _Unwrap,
     steps.Wrap: _Wrap,
