@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ust.formats.axes import Dimension
 from ust.formats.dtypes import BOOL, DType, accumulator_type
@@ -287,7 +287,7 @@ def transform(expression: Expression, rule: Callable[[Expression], Expression]) 
     return visit(expression)
 
 
-def substitute(expression: Expression, replacements: Mapping[Expression, Expression]) -> Expression:
+def substitute(expression: Expression, replacements: Mapping[Any, Expression]) -> Expression:
     """The outermost match wins, and a replacement is not searched."""
     done = dict(replacements)
 

@@ -140,7 +140,8 @@ class CpuAppender(Appender):
         self.staged = int(self.room[:, 0].sum())
         self.scalars["most_entries"] = memory.PHYSICAL // self.entry_bytes + int(self.room[-1, 1])
         self.scalars[TASK.name] = list(range(self.tasks))
-        self.scratch_bytes, self.places = 0, {}
+        self.scratch_bytes = 0
+        self.places: dict[str, Place] = {}
         self.clearing = self._reserve_workspaces(storages)
         capacity = int(self.room[-1, 1])
         for name, dtype in zip(self.columns, [*self.crd_types, step.dtype]):

@@ -6,6 +6,7 @@ their loops, and is otherwise stored.
 
 from collections.abc import Mapping, Sequence
 from itertools import count
+from typing import Any
 
 from ust.codegen.expression import (
     ORIGIN,
@@ -128,7 +129,7 @@ class _Decomposer:
             merged = {each: self.kernels.canonical(each) for each in own if each in accesses(value)}
             if slots in merged or len(own) > 1:
                 value = substitute(
-                    value, {Stored(each): Stored(slots) for each in own} | dict(merged)
+                    value, dict[Any, Any]((Stored(each), Stored(slots)) for each in own) | merged
                 )
         value = masked(joined("and", [Stored(slots), *conditions]), value)
         return self.compute(value, Request(slots.indices, dtype, dense=False, like=slots))

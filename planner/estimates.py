@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ust.formats.axes import Dimension
+from ust.formats.devices import module_of
 from ust.formats.storage import Storage
 
 from .conversion import listed
@@ -55,9 +56,9 @@ def skews_of(storage: Storage) -> tuple[float, ...]:
     if count < 2:
         return (1.0,) * len(storage.shape)
     chosen = np.random.default_rng(0).choice(count, min(count, _SAMPLE), replace=False)
-    skews = []
+    places, skews = module_of(entries.val).asarray(chosen), []
     for extent, level in zip(storage.shape, entries.indices):
-        sample = np.array(level["crd"][chosen].tolist())
+        sample = np.array(level["crd"][places].tolist())
         repeats = np.unique_counts(sample).counts
         shared = float((repeats * (repeats - 1)).sum()) / (len(chosen) * (len(chosen) - 1))
         skews.append(2.0 ** round(math.log2(max(1.0, extent * shared))))

@@ -271,7 +271,7 @@ class Joiner:
         axes, entries = format.axes_over(access.indices), self.tensors[access.operand].entries
         if not self.has_workspaces or format.head or format.groups(k) or not k:
             return False
-        size = self.extents[order[order.index(axes[k])]]  # type: ignore[arg-type]
+        size = volume(axes[k].dimensions, self.extents)
         worthwhile = entries + size * _CLEAR < visits * _SEARCH * math.log2(entries + 2) / 4
         return order[:k] == axes[:k] and worthwhile and entries < 2**31
 

@@ -27,7 +27,7 @@ from .marks import LISTED, Marks, Private
 from .operands import Operand, Typing, operands_of, window_names
 from .points import Point
 from .sums import accumulated, reduce_over
-from .values import Total, Totals, Values
+from .values import Total, Values
 
 TASK = parameter("task")
 WINDOWS = Buffer("windows", INT64)  # the first loop's start and stop, for each task
@@ -121,12 +121,9 @@ class _Appender:
                     if output.format.tail < len(output.axes):
                         self._append_block(loops[depth:], *points)
                         continue
-                    totals = [{}] if not reductions else self._totals(loops[depth:], points)
-                    self.append(self.nest.at(*points, *totals))
-
-    def _totals(self, loops: Sequence[Loop], points: list[Point]) -> list[Totals]:
-        reductions = self.assignment.reductions
-        return reduce_over(self.nest, loops, points, reductions, notes_presence=True)
+                    inner = loops[depth:]
+                    (totals,) = reduce_over(self.nest, inner, points, reductions, None, True)
+                    self.append(self.nest.at(points[0], totals))
 
     def append(self, values: Values, fits: Expr | None = None) -> None:
         """Store an entry whether or not it is present, and step past it only if it is."""

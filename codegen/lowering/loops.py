@@ -17,7 +17,7 @@ from ust.formats.dtypes import BOOL
 from ust.formats.inverse import Form, invert
 from ust.formats.levels import Coded
 
-from ..expression import Access, Expression, accesses
+from ..expression import Access, Expression, Reduce, accesses
 from ..kernel.algebra import constant, lane, load, ramp
 from ..kernel.builder import KernelBuilder, parameter
 from ..kernel.nodes import FALSE, ONE, TRUE, ZERO, Expr, Ramp
@@ -99,10 +99,10 @@ class Nest:
         """Whether the patterns so far leave room for the expression to be present."""
         sparse = {each.name for each in self.operands.values() if not each.format.is_strided}
 
-        def holds(source: Expression) -> Expr:
+        def holds(source: Access | Reduce) -> Expr:
             if isinstance(source, Access):
                 return point.holds(self.operands[source])
-            return totals[source].found if totals else anywhere(source.children[0])
+            return totals[source].found if totals else anywhere(source.value)
 
         def anywhere(expression: Expression) -> Expr:
             found = FALSE
@@ -138,7 +138,7 @@ class Nest:
             level = self.driver.format.levels[k := self.axes.index(loop.axis)]
             if loop.interleaved:
                 return self._interleaved(loop, points, self.driver)
-            if isinstance(level, Coded):
+            if isinstance(level, Coded) and not level.full:
                 return self._decoded(loop, points, self.driver, level, k)
             leaders = [] if level.full else [self.driver]
         if not leaders:

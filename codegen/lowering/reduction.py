@@ -39,8 +39,8 @@ def nest_for(
 ) -> Nest:
     """The first sparse operand drives the loops, and the others are looked up."""
     operands = operands_of(builder, assignment.accesses, typing, assignment.output)
-    driver, *sought = [operand for operand in operands.values() if operand.leads] or [None]
-    return Nest(builder, schedule, driver, operands, [each for each in sought if each])
+    leaders = [operand for operand in operands.values() if operand.leads]
+    return Nest(builder, schedule, next(iter(leaders), None), operands, leaders[1:])
 
 
 def emit(nest: Nest, assignment: Assignment) -> None:

@@ -23,6 +23,8 @@ def reduce_over(
     notes_presence: bool = False,
 ) -> list[Totals]:
     """Run the loops for all the points together. A sum starts from what `onto` holds, if given."""
+    if not reductions:
+        return [{} for _ in points]
     depth = len(points[0].copies)
     sums = {
         point.copies: [

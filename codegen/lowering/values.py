@@ -34,7 +34,7 @@ class Total(NamedTuple):
     found: Expr = TRUE  # whether any term was present
 
 
-Totals: TypeAlias = Mapping[Expression, Total]  # of reductions
+Totals: TypeAlias = Mapping[Reduce, Total]
 
 
 class Values:

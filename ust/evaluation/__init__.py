@@ -1,6 +1,7 @@
 """Evaluating a formula on users' operands: one look-up for its plan, and then its steps."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ust.codegen.kernel.nodes import Kernel
@@ -26,6 +27,9 @@ def evaluate(formula: Formula, operands: Mapping[str, Any], out: Any = None) -> 
         if out is not None:
             raise ValueError("gradients cannot be recorded with out=; use the returned result")
         return gradients.evaluate(formula, operands)
+    if formula.format is not None and len(formula.format.parts) > 1:
+        whole = evaluate(replace(formula, format=formula.format.parts[-1]), operands, out)
+        return whole.convert(formula.format)
     given = Operands(formula, operands)
     library = given.library
     with library.working():

@@ -27,7 +27,7 @@ binding.on_forget.append(_routines.clear)
 def routine_for(formula: Formula, operands: Operands) -> "Routine":
     library = operands.library
     deterministic = library.device is not None and is_deterministic()
-    key = formula, library, deterministic, operands.key()
+    key: Any = formula, library, deterministic, operands.key()
     if (routine := _routines.get(key)) is None:
         if len(_routines) >= _MOST_ROUTINES:
             _routines.clear()

@@ -24,7 +24,7 @@ from ust.planner.problem import NO_HINTS, Problem
 from ust.planner.routes import route_for
 from ust.planner.strategy import choose
 
-from .. import binding, tensor
+from .. import binding
 from ..interop import Library, View
 from ..interop.numpy_arrays import NUMPY
 from .operands import Held, programs_of
@@ -104,15 +104,13 @@ class _Convert(Runner[steps.Convert]):
 
     def __call__(self, held: Named) -> Held:
         step, source = self.step, _storage(held[self.step.source])
-        if len(step.format.parts) > 1:
-            return tensor.Tensor(View.of(source, self.library)).convert(step.format, step.dtype)
         result = conversion.convert(source, step.format, step.dtype, step.keeps_fill)
         return result.strided if step.format.is_strided else View.of(result, self.library, True)
 
     def explain(self, held: Named, target: Target) -> Explanation:
         step, on_gpu = self.step, not isinstance(target, Cpu)
         source = conversion.to_convert(_storage(held[step.source]), step.dtype)
-        passes = route_for(source, step.format.parts[-1].plain, on_gpu, step.keeps_fill)
+        passes = route_for(source, step.format.plain, on_gpu, step.keeps_fill)
         kernels = [kernel for each in passes for kernel in each.kernels]
         return [str(step)], [for_each_task(k, frozenset()) if on_gpu else k for k in kernels]
 
