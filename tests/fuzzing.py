@@ -159,6 +159,7 @@ def main(seeds):
     launch.prepare = guarding
     faulthandler.enable()
     warnings.simplefilter("error")
+    warnings.simplefilter("ignore", DeprecationWarning)  # an older SciPy's, on a damaged file
     cap_memory()
     with tempfile.TemporaryDirectory() as folder:
         for seed in seeds:

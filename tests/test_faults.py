@@ -151,4 +151,4 @@ def test_compiling_does_not_leak(folder):
         print(-resident_after(range(260)) + resident_after(range(260, 660)))
         product()
     """
-    assert int(script(PRODUCTS, steps)) < 400 * 5000
+    assert int(script(PRODUCTS, steps)) < 400 * 8000

@@ -76,6 +76,12 @@ def test_narrow_indices_do_not_wrap_when_counted_from_one(tmp_path):
     assert round_trip(tmp_path / "m.tns", tensor).crd(0).tolist() == [255]
 
 
+def test_an_old_scipy_is_not_left_to_lose_coordinates(tmp_path, monkeypatch):
+    monkeypatch.setattr(scipy, "__version__", "1.16.2")
+    with pytest.raises(ValueError, match="only matrices"):
+        save(tmp_path / "m.npz", np.ones((2, 3, 4)))
+
+
 def test_foreign_arrays_are_saved(tmp_path):
     torch = pytest.importorskip("torch")
     for source in (DENSE.tolist(), scipy.sparse.lil_array(DENSE), torch.tensor(DENSE).to_sparse()):

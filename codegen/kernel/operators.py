@@ -35,6 +35,11 @@ def _power(base: Array, exponent: Array) -> Any:
     return whole * ((exponent >= 0) | (abs(base) == 1))
 
 
+def _rounding(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """NumPy may take a whole number through a float, and lose its last digits."""
+    return lambda x: function(x) if np.result_type(x).kind in "fc" else x
+
+
 def _erf(x: Array) -> Any:
     return np.vectorize(math.erf, [np.result_type(x)])(x)
 
@@ -75,8 +80,11 @@ OPERATORS: dict[str, Operator] = {
     **_family(1, "fc", "sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"),
     "cbrt": Operator(1, "f", np.cbrt),
     "erf": Operator(1, "f", _erf),
-    **_family(1, "biuf", "floor ceil trunc"),
-    "rint": Operator(1, _ANY, lambda x: np.rint(x) if np.result_type(x).kind in "fc" else x),
+    **{
+        each.__name__: Operator(1, "biuf", _rounding(each))
+        for each in (np.floor, np.ceil, np.trunc)
+    },
+    "rint": Operator(1, _ANY, _rounding(np.rint)),
     **_family(2, "f", "atan2 hypot copysign fmod"),
     "complex": Operator(2, "f", _complex, lambda dtype: np.dtype(f"c{2 * dtype.itemsize}")),
     # For indices. A divisor is positive, and a shift is less than the width.

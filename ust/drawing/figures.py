@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..creation import asarray
+from ..extras import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,12 +19,7 @@ def draw(
 
     The picture goes into `ax`, or else into a new pyplot figure. The figure is returned.
     """
-    try:
-        import_module("matplotlib")
-    except ImportError as error:
-        raise ImportError(
-            "pictures need matplotlib; in the ust folder, run pip install '.[plot]'"
-        ) from error
+    require("matplotlib")
     from .pattern import PatternPicture
     from .storage import StoragePicture
 

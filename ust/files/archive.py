@@ -40,7 +40,7 @@ def reporting_damage(verdict: str) -> Iterator[None]:
         yield
     except _DAMAGE as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise ValueError(f"{verdict}: {cause}") from None
+        raise ValueError(f"{verdict}: {cause!s:.1000}") from None
 
 
 def require_zip(file: BinaryIO, suffix: str) -> None:

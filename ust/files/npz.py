@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import scipy
 from scipy.sparse import load_npz, save_npz
 
 from ..formats.dtypes import value_type
@@ -34,4 +35,7 @@ def read_npz(path: Path) -> Any:
 def write_npz(file: BinaryIO, tensor: Tensor) -> None:
     if not tensor.ndim:
         raise ValueError("SciPy has no sparse array without dimensions; save it as .ust")
+    if tensor.ndim != 2 and np.lib.NumpyVersion(scipy.__version__) < "1.17.0":
+        # It would write a file that nothing can read, with all but two coordinates lost.
+        raise ValueError("SciPy saves only matrices before 1.17; upgrade it, or save as .ust")
     save_npz(file, tensor.to_scipy())
