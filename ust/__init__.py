@@ -10,12 +10,17 @@ from ust.formats.parser import FormatError
 from ust.planner.threads import get_num_threads, set_num_threads
 
 from . import cache, functions, levels, testing
+from . import indexing as indexing
+from . import structure as structure
+from . import tracing as tracing
 from .creation import asarray, from_coords, from_levels
 from .files import load, save
 from .functions import *  # noqa: F403
 from .gpu_products import set_deterministic
 from .operations import add, einsum, matmul, subtract
 from .plans import Plan, plan
+from .joining import concatenate
+from .structure import astype, count_nonzero, diagonal, eliminate_zeros, nonzero, reshape, trace, tril, triu
 from .tensor import Tensor
 from .tuning import tune
 
@@ -36,6 +41,16 @@ __all__ = [
     "cache",
     "dimensions",
     "einsum",
+    "concatenate",
+    "astype",
+    "count_nonzero",
+    "diagonal",
+    "eliminate_zeros",
+    "nonzero",
+    "reshape",
+    "trace",
+    "tril",
+    "triu",
     "from_coords",
     "from_levels",
     "get_num_threads",

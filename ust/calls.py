@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec
@@ -12,7 +13,7 @@ import numpy as np
 import ust
 from ust.codegen.tracing import elementwise
 from ust.codegen.tracing.symbols import Symbol, as_number, is_structural
-from ust.formats.dtypes import FLOAT16, is_bfloat16
+from ust.formats.dtypes import FLOAT16, DType, is_bfloat16
 from ust.formats.format import as_format
 from ust.planner.formula import Formula
 
@@ -43,6 +44,8 @@ class _Prepared(NamedTuple):
 
 
 _prepared: dict[Hashable, _Prepared] = {}
+# Where `ust.plan` collects the formulas of an operation that has several steps.
+recording: ContextVar[list[tuple[Formula, dict[str, Any]]] | None] = ContextVar("log", default=None)
 
 
 def operation(describe: Callable[P, Call]) -> Callable[P, Any]:
@@ -61,7 +64,13 @@ def run(call: Call) -> Any:
             if call.out is not None:
                 raise TypeError("a traced function cannot write to out=; return the result instead")
             return _applied(call, [x if x is None else each.trace.lift(x) for x in call.operands])
-    return ust.evaluation.evaluate(*prepare(call), call.out)
+    return evaluate(*prepare(call), call.out)
+
+
+def evaluate(formula: Formula, operands: dict[str, Any], out: Any = None) -> Any:
+    if (log := recording.get()) is not None:
+        log.append((formula, operands))
+    return ust.evaluation.evaluate(formula, operands, out)
 
 
 def prepare(call: Call) -> tuple[Formula, dict[str, Any]]:
@@ -126,12 +135,16 @@ def _fitted(result: Symbol, out: Any) -> Symbol:
     check_shape(shape, result.shape)
     if result.format is not None and not result.format.is_strided:
         raise ValueError("out is dense, so it cannot go with a sparse format=")
-    source, target = (FLOAT16 if is_bfloat16(each) else each for each in (result.dtype, dtype))
-    if not np.can_cast(source, target, "same_kind"):
-        raise TypeError(f"out has type {dtype}, which cannot hold a result of type {result.dtype}")
+    check_cast(result.dtype, dtype, "out")
     return replace(elementwise.astype(result, dtype), sparse=False)
 
 
 def check_shape(out: tuple[int, ...], result: tuple[int, ...]) -> None:
     if out != result:
         raise ValueError(f"out has shape {out}, but the result has shape {result}")
+
+
+def check_cast(result: DType, place: DType, name: str) -> None:
+    source, target = (FLOAT16 if is_bfloat16(each) else each for each in (result, place))
+    if not np.can_cast(source, target, "same_kind"):
+        raise TypeError(f"{name} has type {place}, which cannot hold a result of type {result}")

@@ -17,6 +17,7 @@ _ALIASES = {
     "amax": "max",
     "amin": "min",
 }
+_UNRELATED = ("load", "save", "asarray")  # to NumPy's functions of these names
 _REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min"}
 # NumPy's own code for these reads attributes and calls methods, and never makes an array.
 _INSPECTING = (np.shape, np.ndim, np.iscomplexobj, np.isrealobj, np.result_type, np.transpose)
@@ -47,7 +48,7 @@ def _operator(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any]
 
 def _public(name: str) -> Any:
     name = _ALIASES.get(name, name)
-    return getattr(ust, name) if name in ust.__all__ and name not in ("load", "save") else None
+    return getattr(ust, name) if name in ust.__all__ and name not in _UNRELATED else None
 
 
 class Operators:
@@ -96,6 +97,8 @@ class Operators:
     ) -> Any:
         if function in _INSPECTING:
             return function.__wrapped__(*arguments, **options)
+        if function is np.copy or (function is np.dot and all(0 < np.ndim(x) < 3 for x in arguments)):
+            return (ust.matmul if function is np.dot else Algebra.copy)(*arguments, **options)
         ours = _public(function.__name__) if function.__module__ == "numpy" else None
         return NotImplemented if ours is None else ours(*arguments, **options)
 
@@ -105,3 +108,57 @@ class Algebra(Operators):
 
     __slots__ = ()
     __array_ufunc__ = None  # type: ignore[assignment]
+
+    eliminate_zeros, count_nonzero = map(_method, ["eliminate_zeros", "count_nonzero"])
+    nonzero, trace, dot = map(_method, ["nonzero", "trace", "matmul"])
+
+    def __getitem__(self: Any, key: Any) -> Any:
+        """A copy, by NumPy's rules. Single entries, and those at listed points, come back dense."""
+        return ust.indexing.index(self, key)
+
+    @property
+    def nnz(self: Any) -> int:
+        """The number of entries, as in SciPy: stored zeros count, and padding does not."""
+        return ust.structure.count_entries(self)
+
+    def copy(self: Any) -> Any:
+        """A tensor in the same format, which no change to this one reaches."""
+        return ust.astype(self, self.dtype)
+
+    def toarray(self: Any) -> Any:
+        """SciPy's name for `to_numpy`."""
+        return self.to_numpy()
+
+    def diagonal(self, k: int = 0) -> Any:
+        """See `ust.diagonal`."""
+        return ust.diagonal(self, k)
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        """See `ust.reshape`."""
+        return ust.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
+
+    def map(
+        self: Any,
+        function: Callable[..., Any],
+        *,
+        coordinates: bool = False,
+        inplace: bool = False,
+        format: Any = None,
+    ) -> Any:
+        """`function(value)` for each entry, or with `coordinates`, `function(value, i, j, ...)`.
+
+        The function is traced and compiled, so it uses operators and `ust`'s functions.
+        """
+        return ust.structure.map_values(self, function, coordinates, inplace, format)
+
+    # With these, `scipy.sparse.linalg` takes a tensor as a linear operator.
+
+    def matvec(self, x: Any) -> Any:
+        """`self @ x`."""
+        return self @ x
+
+    def rmatvec(self: Any, x: Any) -> Any:
+        """The conjugate transpose times `x`."""
+        return (self.T @ x.conj()).conj() if self.dtype.kind == "c" else self.T @ x
+
+    matmat, rmatmat = matvec, rmatvec

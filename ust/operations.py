@@ -102,7 +102,7 @@ def _matmul(
     has_out: bool,
     format: Any,
 ) -> Symbol:
-    a, b = (x if f is None else mapped(f, x) for f, x in ((prolog_a, a), (prolog_b, b)))
+    a, b = (x if f is None else mapped(x, f) for f, x in ((prolog_a, a), (prolog_b, b)))
     dtype = a.trace.common_type([x for x in (a, b, alpha, beta) if x is not None])
     if compute_dtype is not None:
         options = products.Options(compute_dtype=compute_dtype)
@@ -116,7 +116,7 @@ def _matmul(
         calls.check_shape(previous.shape, result.shape)
         result = elementwise.add(result, elementwise.multiply(beta, previous))
     if epilog is not None:
-        result = mapped(epilog, result)
+        result = mapped(result, epilog)
     is_rounded = compute_dtype is not None and result.dtype == compute
     return elementwise.astype(result, dtype) if is_rounded else result
 

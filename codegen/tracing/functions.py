@@ -10,7 +10,7 @@ from ..expression import Apply
 from .symbols import Symbol, broadcast
 
 
-def mapped(function: Callable[..., Any], x: Symbol, coordinates: bool = False) -> Symbol:
+def mapped(x: Symbol, function: Callable[..., Any], coordinates: bool = False) -> Symbol:
     """`function` of each stored value, and of its coordinates if asked. The pattern is `x`'s."""
     positions = [x.coordinate(axis) for axis in range(x.ndim)] if coordinates else []
     result = spanning(called(function, x, *positions), [x])

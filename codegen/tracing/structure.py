@@ -58,8 +58,9 @@ def triu(x: Symbol, k: Symbol) -> Symbol:
     return kept_where(elementwise.less_equal(k, _offset(x)), x)
 
 
-def diagonal_by_row(x: Symbol, k: Symbol) -> Symbol:
-    """For each row, its entry on diagonal `k`, or zero."""
+def diagonal_by_row(x: Symbol, k: Symbol, rows: int, columns: int) -> Symbol:
+    """Along a last axis, each row's entry on diagonal `k`, or zero."""
+    x = transpose(x, (*(d for d in range(x.ndim) if d not in (rows, columns)), rows, columns))
     on_diagonal = kept_where(elementwise.equal(_offset(x), k), x)
     return reductions.sum(on_diagonal, -1, x.dtype, False)
 
@@ -67,3 +68,11 @@ def diagonal_by_row(x: Symbol, k: Symbol) -> Symbol:
 def nonzeros(x: Symbol) -> Symbol:
     x.trace.prunes = True
     return elementwise.mask(x, x)
+
+
+def count_nonzero(x: Symbol, axis: reductions.Axes, keepdims: bool) -> Symbol:
+    return reductions.sum(elementwise.astype(x, BOOL), axis, None, keepdims)
+
+
+def count_stored(x: Symbol) -> Symbol:
+    return reductions.sum(x.holding(x.stored, BOOL), None, None, False)

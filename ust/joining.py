@@ -1,0 +1,122 @@
+"""Tensors put side by side along an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from ust.codegen.expression import Apply, Coordinate, Expression
+from ust.formats.axes import standard_dimensions
+from ust.formats.devices import module_of
+from ust.formats.dtypes import DType, narrowest_index_type
+from ust.formats.format import TensorFormat, as_format
+from ust.formats.storage import Storage
+from ust.formats.validation import checked_shape
+from ust.planner.formula import Placement
+
+from . import calls, functions, selection
+from .creation import asarray
+from .gradients import wanted
+from .interop.transfers import common_device
+from .structure import Numbers, moving, reshape
+from .tensor import Tensor
+from .tracing import library_for
+
+
+def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, format: Any = None) -> Any:
+    """As in NumPy. The result is sparse, and holds only the nonzeros of a dense operand."""
+    given = list(arrays)
+    if not given:
+        raise ValueError("concatenate needs at least one array")
+    tensors = [asarray(each if axis is not None else reshape(each, -1)) for each in given]
+    axis = normalize_axis_index(axis or 0, tensors[0].ndim)
+    shapes = [each.shape for each in tensors]
+    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+        raise ValueError(f"the shapes {', '.join(map(str, shapes))} differ beside axis {axis}")
+    common_device(**{f"array {n}": each._view.storage.device for n, each in enumerate(tensors)})
+    dtype = reduce(library_for(given).promote, (each.dtype for each in tensors))
+    *starts, extent = accumulate((shape[axis] for shape in shapes), initial=0)
+    shape = checked_shape((*shapes[0][:axis], extent, *shapes[0][axis + 1 :]))
+    tensors = [each.convert("coo") if each.format.is_strided else each for each in tensors]
+    if not wanted(*tensors) and (layout := _segmented(tensors[0].format)) is not None:
+        result = _spliced([_in(each, layout) for each in tensors], axis, starts, shape, dtype)
+    else:
+        result = _sum([_moved(each, axis, at, shape, dtype) for each, at in zip(tensors, starts)])
+    return result if format is None else functions.positive(result, format=format)
+
+
+def _moved(x: Tensor, axis: int, start: int, shape: tuple[int, ...], dtype: DType) -> Any:
+    numbers = Numbers()
+    coordinates: list[Expression] = [Coordinate(each) for each in standard_dimensions(x.ndim)]
+    coordinates[axis] = Apply("add", (coordinates[axis], numbers.of(start)))
+    formula = moving(x.ndim, dtype, Placement(tuple(coordinates), shape, ordered=True))
+    return calls.evaluate(formula, {"A": x, **numbers})
+
+
+def _sum(terms: Sequence[Tensor]) -> Any:
+    """In halves, so that no entry is copied more than a logarithmic number of times."""
+    half = len(terms) // 2
+    return _sum(terms[:half]) + _sum(terms[half:]) if half else terms[0]
+
+
+def _segmented(format: TensorFormat) -> TensorFormat | None:
+    """The format, if it is a matrix's with a segment of entries for each row or for each column."""
+    layouts = (as_format(name, 2) for name in ("csr", "csc"))
+    return next((each for each in layouts if each == format.canonical), None)
+
+
+def _in(x: Tensor, layout: TensorFormat) -> Tensor:
+    return x if type(x) is Tensor and x.format.without_widths == layout else x.convert(layout)
+
+
+def _spliced(
+    tensors: Sequence[Tensor], axis: int, starts: Sequence[int], shape: tuple[int, ...], dtype: DType
+) -> Tensor:
+    """Segments are copied whole. Along their own axis, they are then dealt out in turn."""
+    view, root = tensors[0]._current(), selection.root_axis(tensors[0])
+    assert root is not None
+    storages = [each._current().storage for each in tensors]
+    shifts, width = [0] * len(tensors) if axis == root else starts, shape[1 - root]
+    stacked = Tensor(view.derive(lambda _: _stacked(storages, shifts, root, width, dtype)))
+    if axis == root:
+        return stacked
+    turns = np.arange(stacked.shape[root]).reshape(len(tensors), -1).T.ravel()
+    dealt = _in(selection.take(stacked, turns, root), stacked.format)._current()
+
+    def merged(storage: Storage) -> Storage:
+        level = storage.indices[1]
+        arrays = {**level, "pos": level["pos"][:: len(tensors)].copy()}
+        return Storage(storage.format, shape, ({}, arrays), storage.val)
+
+    return Tensor(dealt.derive(merged))
+
+
+def _stacked(
+    storages: Sequence[Storage], shifts: Sequence[int], root: int, width: int, dtype: DType
+) -> Storage:
+    """One's segments after another's, each with its coordinates shifted."""
+    module = module_of(storages[0].val)
+    count, total = sum(each.shape[root] for each in storages), sum(len(x.val) for x in storages)
+    index_type = narrowest_index_type(0, max(total + 1, width), 32)
+    pos, crd = module.zeros(count + 1, index_type), module.empty(total, index_type)
+    val, segment, start = module.empty(total, dtype), 1, 0
+    for each, shift in zip(storages, shifts):
+        own, stop, after = each.indices[1], start + len(each.val), segment + each.shape[root]
+        _shift(own["pos"][1:], start, pos[segment:after])
+        _shift(own["crd"], shift, crd[start:stop])
+        val[start:stop] = each.val
+        segment, start = after, stop
+    shape = (count, width) if root == 0 else (width, count)
+    return Storage(storages[0].format.canonical, shape, ({}, {"pos": pos, "crd": crd}), val)
+
+
+def _shift(source: Any, by: int, target: Any) -> None:
+    target[...] = source
+    if by:
+        target += by

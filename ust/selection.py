@@ -1,0 +1,159 @@
+"""Entries of a sparse tensor at listed coordinates, which are on the host and within bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ust.codegen.expression import (
+    Access,
+    Apply,
+    Coordinate,
+    Expression,
+    Literal,
+    Reduce,
+    Stored,
+    Typed,
+    masked,
+)
+from ust.formats.axes import Dimension, standard_dimensions
+from ust.formats.devices import module_of
+from ust.formats.dtypes import INT64, Array, DType, narrowest_index_type
+from ust.formats.format import TensorFormat, as_format, build
+from ust.formats.levels import Dense, Singleton
+from ust.formats.storage import Storage
+from ust.planner.formula import Formula, Placement
+
+from . import calls
+from .gradients import wanted
+from .interop import View
+from .interop.numpy_arrays import NUMPY
+from .structure import moving
+from .tensor import Tensor
+
+_SMALL_TABLE = 2**16
+
+
+def root_axis(x: Tensor) -> int | None:
+    """The axis along which any part of the tensor can be reached without reading the rest."""
+    format = x._view.storage.format
+    is_direct = type(x) is Tensor and format.levels[0].full and isinstance(format.axes[0], Dimension)
+    return format.dimensions.index(format.axes[0]) if is_direct else None
+
+
+def is_legible(x: Tensor) -> bool:
+    """Whether its levels can be walked from Python, with no cursor and no gradient to record."""
+    format = x._view.storage.format
+    return type(x) is Tensor and not (format.is_coded or format.head or wanted(x))
+
+
+def element(x: Tensor, point: Sequence[Any]) -> Any:
+    """One value, as a scalar of the tensor's library."""
+    view = x._view
+    if view.library is NUMPY and is_legible(x) and view.storage.format.is_sparse:
+        return _looked_up(x._current().storage, point)
+    return gather(x, range(x.ndim), [np.array([each]) for each in point], dense=True)[0]
+
+
+def _looked_up(storage: Storage, point: Sequence[int]) -> Any:
+    format = storage.format
+    at = dict(zip(format.dimensions, point))
+    coordinates = [axis.at(at) for axis in format.axes]
+    runs = [(0, 1)]  # of the positions that match so far
+    for k, level in enumerate(format.levels[: format.tail]):
+        view, coordinate = storage.view(k), coordinates[k]
+        if level.full:
+            found = [level.locate(view, p, coordinate) for run in runs for p in range(*run)]
+            runs = [(p, p + 1) for p in found]
+            continue
+        children = [(int(level.first(view, a)), int(level.first(view, b))) for a, b in runs]
+        runs = []
+        for start, stop in children:
+            stored = level.coordinate(view, slice(start, stop))
+            if k < format.sorted_levels:
+                key = _as_key(coordinate, stored.dtype)
+                ends = (0, 0) if key is None else map(stored.searchsorted, [key] * 2, _SIDES)
+                runs.append(tuple(start + int(end) for end in ends))  # type: ignore[arg-type]
+            else:
+                runs += [(p, p + 1) for p in (np.flatnonzero(stored == coordinate) + start).tolist()]
+    val = storage.val
+    within = [at - origin for at, (origin, _) in zip(coordinates, storage.bounds)][format.tail :]
+    if any(at >= size for at, size in zip(within, val.shape[1:])):  # a diagonal may end early
+        runs = []
+    values = [val[(p, *within)] for run in runs for p in range(*run)]
+    return values[0] if len(values) == 1 else np.array(values, val.dtype).sum(dtype=val.dtype)
+
+
+_SIDES = ("left", "right")
+
+
+def _as_key(coordinate: int, dtype: DType) -> Any:
+    """In the array's own type, or NumPy would convert the whole array to search it."""
+    try:
+        return dtype.type(coordinate)
+    except OverflowError:
+        return None
+
+
+def take(x: Tensor, coordinates: Array, axis: int) -> Any:
+    """The parts at these coordinates of one axis, in their order."""
+    extent, count = x.shape[axis], len(coordinates)
+    if axis != root_axis(x) and extent <= max(4 * (x.nse + count), _SMALL_TABLE):
+        places = np.arange(count, dtype=narrowest_index_type(-1, count, 32))
+        table = np.full(extent, -1, places.dtype)
+        table[coordinates] = places
+        ordered = bool((coordinates[1:] > coordinates[:-1]).all())
+        if ordered or (table[coordinates] == places).all():  # each entry has one place at most
+            shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+            operands = {"A": x, "B": _beside(x, Storage.dense(table))}
+            return calls.evaluate(_renumbering(shape, axis, x.dtype, ordered), operands)
+    return gather(x, [axis], [coordinates], dense=False)
+
+
+@lru_cache(maxsize=256)
+def _renumbering(shape: tuple[int, ...], axis: int, dtype: DType, ordered: bool) -> Formula:
+    indices = standard_dimensions(len(shape))
+    coordinates: list[Expression] = [Coordinate(index) for index in indices]
+    coordinates[axis] = place = Access("B", (indices[axis],))
+    is_taken = Typed(Apply("le", (Literal(0), place)), INT64)
+    return moving(len(shape), dtype, Placement(tuple(coordinates), shape, ordered), [is_taken])
+
+
+def gather(x: Tensor, axes: Sequence[int], coordinates: Sequence[Array], dense: bool) -> Any:
+    """The parts at these points of some axes. The points' axis takes the place of the first."""
+    count, extents = len(coordinates[0]), [x.shape[axis] for axis in axes]
+    dtype = narrowest_index_type(0, max(extents), 32)
+    levels = ({}, *({"crd": np.ascontiguousarray(each, dtype)} for each in coordinates))
+    points = Storage(_points_format(len(axes)), (count, *extents), levels, np.ones(count, bool))
+    formula = _gathering(x.ndim, tuple(axes), x.dtype, dense)
+    return calls.evaluate(formula, {"A": x, "B": _beside(x, points)})
+
+
+@lru_cache(maxsize=32)
+def _points_format(ndim: int) -> TensorFormat:
+    names = standard_dimensions(ndim + 1)
+    return build(names, tuple(zip(names, [Dense(), *[Singleton()] * ndim])))
+
+
+@lru_cache(maxsize=256)
+def _gathering(ndim: int, axes: tuple[int, ...], dtype: DType, dense: bool) -> Formula:
+    """A sum over the one entry that each point has. A mask, unlike a product, changes no bits."""
+    point, *indices = standard_dimensions(ndim + 1)
+    taken = tuple(indices[axis] for axis in axes)
+    source, points = Access("A", tuple(indices)), Access("B", (point, *taken))
+    value = Reduce(masked(Apply("and", (Stored(points), Stored(source))), source), taken)
+    indices[axes[0]] = point
+    kept = tuple(index for index in indices if index not in taken)
+    return Formula(value, kept, dtype, as_format("dense", len(kept)) if dense else None)
+
+
+def _beside(x: Tensor, storage: Storage) -> Tensor:
+    """Arrays from the host, as a tensor on the device and of the library that `x` has."""
+    view = x._view
+    with view.library.working():
+        if view.storage.device is not None:
+            storage = storage.map(module_of(view.storage.val).asarray)
+        return Tensor(View.of(storage, view.library))

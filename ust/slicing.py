@@ -1,0 +1,107 @@
+"""A range or one coordinate along each axis of a sparse tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from ust.codegen.expression import Apply, Coordinate, Expression, Literal, Typed
+from ust.formats.axes import Dimension, standard_dimensions
+from ust.formats.dtypes import INT64, DType
+from ust.formats.format import TensorFormat, build
+from ust.formats.levels import Level
+from ust.formats.storage import Storage
+from ust.planner.formula import Formula, Placement
+
+from . import calls, selection
+from .structure import Numbers, moving
+from .tensor import Tensor
+
+
+def window(x: Tensor, along: Sequence[Any]) -> Any:
+    """An integer drops its axis, and the others take a range. The result is a copy."""
+    along = list(along)
+    if all(isinstance(item, int) for item in along):
+        return selection.element(x, along)
+    root = selection.root_axis(x)
+    if root is not None and along[root] != range(x.shape[root]):  # then the rest need not be read
+        item = along[root]
+        if (isinstance(item, int) or item.step == 1) and _cuts(x):
+            x = Tensor(x._current().derive(partial(_cut, item)))
+            along[root : root + 1] = [] if isinstance(item, int) else [range(len(item))]
+        elif isinstance(item, int):
+            x, along[root] = selection.take(x, np.array([item]), root), 0
+        else:
+            x = selection.take(x, np.arange(item.start, item.stop, item.step), root)
+            along[root] = range(len(item))
+        if along == list(map(range, x.shape)):
+            return x
+    formula, numbers = _windowing(tuple(along), x.shape, x.dtype)
+    return calls.evaluate(formula, {"A": x, **numbers})
+
+
+def _cuts(x: Tensor) -> bool:
+    """Whether a run of the root's coordinates is a run of each array, and a tensor by itself."""
+    return selection.is_legible(x) and _has_plain_runs(x._view.storage.format)
+
+
+@lru_cache(maxsize=256)
+def _has_plain_runs(format: TensorFormat) -> bool:
+    can_cut = all(not each.arrays or type(each).cut is not Level.cut for each in format.levels)
+    is_simple = all(isinstance(axis, Dimension) for axis in format.axes)
+    return can_cut and is_simple and format == format.sorted and not format.has_fill
+
+
+def _cut(item: int | range, storage: Storage) -> Storage:
+    format, root = storage.format, storage.format.dimensions.index(storage.format.axes[0])
+    rows = range(item, item + 1) if isinstance(item, int) else item
+    start, stop = (rows.start, rows.stop) if rows else (0, 0)
+    indices: list[dict[str, Any]] = []
+    for k, level in enumerate(format.levels[1:], 1):
+        view = storage.view(k)
+        indices.append({name: each.copy() for name, each in level.cut(view, start, stop).items()})
+        start, stop = int(level.first(view, start)), int(level.first(view, stop))
+    before, after = storage.shape[:root], storage.shape[root + 1 :]
+    val = storage.val[start:stop].copy()
+    if isinstance(item, int):
+        return Storage(_without_root(format), (*before, *after), tuple(indices), val)
+    return Storage(format, (*before, len(rows), *after), ({}, *indices), val)
+
+
+@lru_cache(maxsize=256)
+def _without_root(format: TensorFormat) -> TensorFormat:
+    others = [each for each in format.dimensions if each != format.axes[0]]
+    names = standard_dimensions(len(others))
+    axes = (axis.at(dict(zip(others, names))) for axis in format.axes[1:])
+    return build(names, tuple(zip(axes, format.levels[1:])))
+
+
+@lru_cache(maxsize=256)
+def _windowing(
+    along: tuple[int | range, ...], shape: tuple[int, ...], dtype: DType
+) -> tuple[Formula, dict[str, Any]]:
+    numbers, tests = Numbers(), list[tuple[str, Expression, Expression]]()
+    coordinates: list[Expression] = []
+    for index, item, extent in zip(standard_dimensions(len(shape)), along, shape):
+        at: Expression = Coordinate(index)
+        if isinstance(item, int):
+            tests.append(("eq", at, numbers.of(item)))
+            continue
+        if item != range(extent):
+            start = numbers.of(item.start)
+            at = Apply("sub", (at, start) if item.step > 0 else (start, at))
+            step = min(abs(item.step), max(extent, 1))
+            tests += [("le", Literal(0), at), ("lt", at, numbers.of(len(item) * step))]
+            if step > 1:
+                operands = at, numbers.of(step)
+                tests.append(("eq", Apply("remainder", operands), Literal(0)))
+                at = Apply("floor_divide", operands)
+        coordinates.append(at)
+    ranges = [item for item in along if isinstance(item, range)]
+    ordered = all(item.step > 0 for item in ranges)
+    placement = Placement(tuple(coordinates), tuple(map(len, ranges)), ordered)
+    conditions = [Typed(Apply(test, (left, right)), INT64) for test, left, right in tests]
+    return moving(len(shape), dtype, placement, conditions), numbers
