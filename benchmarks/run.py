@@ -14,6 +14,7 @@ from pathlib import Path
 import assembly
 import click
 import inputs
+import operations
 import peers
 import processes
 import products
@@ -30,6 +31,10 @@ SUITES = {
     "custom": products.custom,
     "convert": assembly.convert,
     "add": assembly.add,
+    "elementwise": operations.elementwise,
+    "reductions": operations.reductions,
+    "structure": operations.structure,
+    "indexing": operations.indexing,
     "small": products.small,
     "first-call": processes.first_call,
     "large": products.large,

@@ -17,10 +17,20 @@ from .creation import asarray, from_coords, from_levels
 from .files import load, save
 from .functions import *  # noqa: F403
 from .gpu_products import set_deterministic
+from .joining import concatenate
 from .operations import add, einsum, matmul, subtract
 from .plans import Plan, plan
-from .joining import concatenate
-from .structure import astype, count_nonzero, diagonal, eliminate_zeros, nonzero, reshape, trace, tril, triu
+from .structure import (
+    astype,
+    count_nonzero,
+    diagonal,
+    eliminate_zeros,
+    nonzero,
+    reshape,
+    trace,
+    tril,
+    triu,
+)
 from .tensor import Tensor
 from .tuning import tune
 
@@ -38,31 +48,31 @@ __all__ = [
     "TensorFormat",
     "add",
     "asarray",
-    "cache",
-    "dimensions",
-    "einsum",
-    "concatenate",
     "astype",
+    "cache",
+    "concatenate",
     "count_nonzero",
     "diagonal",
+    "dimensions",
+    "einsum",
     "eliminate_zeros",
-    "nonzero",
-    "reshape",
-    "trace",
-    "tril",
-    "triu",
     "from_coords",
     "from_levels",
     "get_num_threads",
     "levels",
     "load",
     "matmul",
+    "nonzero",
     "plan",
+    "reshape",
     "save",
     "set_deterministic",
     "set_num_threads",
     "subtract",
     "testing",
+    "trace",
+    "tril",
+    "triu",
     "tune",
 ]
 __all__ += functions.__all__

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 from typing import Any
@@ -76,7 +75,11 @@ def _in(x: Tensor, layout: TensorFormat) -> Tensor:
 
 
 def _spliced(
-    tensors: Sequence[Tensor], axis: int, starts: Sequence[int], shape: tuple[int, ...], dtype: DType
+    tensors: Sequence[Tensor],
+    axis: int,
+    starts: Sequence[int],
+    shape: tuple[int, ...],
+    dtype: DType,
 ) -> Tensor:
     """Segments are copied whole. Along their own axis, they are then dealt out in turn."""
     view, root = tensors[0]._current(), selection.root_axis(tensors[0])

@@ -97,7 +97,9 @@ class Operators:
     ) -> Any:
         if function in _INSPECTING:
             return function.__wrapped__(*arguments, **options)
-        if function is np.copy or (function is np.dot and all(0 < np.ndim(x) < 3 for x in arguments)):
+        if function is np.copy or (
+            function is np.dot and all(0 < np.ndim(x) < 3 for x in arguments)
+        ):
             return (ust.matmul if function is np.dot else Algebra.copy)(*arguments, **options)
         ours = _public(function.__name__) if function.__module__ == "numpy" else None
         return NotImplemented if ours is None else ours(*arguments, **options)

@@ -40,7 +40,9 @@ _SMALL_TABLE = 2**16
 def root_axis(x: Tensor) -> int | None:
     """The axis along which any part of the tensor can be reached without reading the rest."""
     format = x._view.storage.format
-    is_direct = type(x) is Tensor and format.levels[0].full and isinstance(format.axes[0], Dimension)
+    is_direct = (
+        type(x) is Tensor and format.levels[0].full and isinstance(format.axes[0], Dimension)
+    )
     return format.dimensions.index(format.axes[0]) if is_direct else None
 
 
@@ -78,7 +80,9 @@ def _looked_up(storage: Storage, point: Sequence[int]) -> Any:
                 ends = (0, 0) if key is None else map(stored.searchsorted, [key] * 2, _SIDES)
                 runs.append(tuple(start + int(end) for end in ends))  # type: ignore[arg-type]
             else:
-                runs += [(p, p + 1) for p in (np.flatnonzero(stored == coordinate) + start).tolist()]
+                runs += [
+                    (p, p + 1) for p in (np.flatnonzero(stored == coordinate) + start).tolist()
+                ]
     val = storage.val
     within = [at - origin for at, (origin, _) in zip(coordinates, storage.bounds)][format.tail :]
     if any(at >= size for at, size in zip(within, val.shape[1:])):  # a diagonal may end early

@@ -87,9 +87,13 @@ def count_entries(x: Tensor) -> int:
 def nonzero(x: Any) -> tuple[Any, ...]:
     """The coordinates of the nonzero entries in C order, as an array for each axis."""
     x = asarray(x)
-    view = (x.convert("coo") if x.format.is_strided else eliminate_zeros(x, format="coo"))._current()
+    view = (
+        x.convert("coo") if x.format.is_strided else eliminate_zeros(x, format="coo")
+    )._current()
     with view.library.working():
-        return tuple(view.library.adopt(each["crd"].astype(np.int64)) for each in view.storage.indices)
+        return tuple(
+            view.library.adopt(each["crd"].astype(np.int64)) for each in view.storage.indices
+        )
 
 
 def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
@@ -148,7 +152,9 @@ def _check_writable(x: Tensor, format: Any) -> None:
 def reshape(x: Any, shape: int | Sequence[int], order: str = "C", *, format: Any = "coo") -> Any:
     """As in NumPy, but a sparse tensor is copied."""
     if isinstance(x, Symbol):
-        raise TypeError("a traced array cannot be reshaped; index it with None, or reshape it first")
+        raise TypeError(
+            "a traced array cannot be reshaped; index it with None, or reshape it first"
+        )
     if order not in ("C", "F"):
         raise ValueError(f'order must be "C" or "F", not {order!r}')
     x = asarray(x)
