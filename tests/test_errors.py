@@ -99,7 +99,7 @@ def test_bad_operands(tensor, x, message):
 def test_mismatched_shapes(tensor):
     with pytest.raises(ValueError, match="do not broadcast"):
         ust.asarray(np.ones((2, 3, 3)), "coo") @ np.ones((3, 3, 3))
-    with pytest.raises(ValueError, match="one shape"):
+    with pytest.raises(ValueError, match="do not broadcast"):
         tensor + sp.csr_array((3, 4))
     with pytest.raises(ust.FormatError, match="has 2 dimensions"):
         tensor.convert("(i) -> (i: dense)")

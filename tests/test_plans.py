@@ -66,7 +66,7 @@ def test_a_plan_keeps_its_options_but_not_its_arrays():
 def test_other_operations():
     (a, x, dense_a), (b, _, dense_b) = operands(), operands(format="csc", density=0.6)
     difference = ust.plan(ust.subtract, a, b)
-    assert "B is first converted" in str(difference)
+    assert "A[i, j] - B[i, j]" in str(difference)
     assert_same(difference(a, b).to_numpy(), dense_a - dense_b)
     conversion = ust.plan(ust.Tensor.convert, a, "bsr(2, 2)")
     assert "define " in conversion.source
@@ -75,6 +75,31 @@ def test_other_operations():
     blas = ust.plan(ust.matmul, dense_a, x)
     assert "BLAS" in str(blas)
     assert_same(blas(dense_a, x), dense_a @ x)
+
+
+def test_any_operation_can_be_planned():
+    (a, x, dense), (b, y, other) = operands(), operands(12, 20)
+    cases = [
+        (ust.einsum, lambda a, x: ("ij,jk->k", a, x), {}, (other @ y).sum(0)),
+        (ust.matmul, lambda a, x: (a, a.T), {"alpha": 2}, 2 * other @ other.T),
+        (ust.matmul, lambda a, x: (a, x), {"epilog": ust.relu}, np.maximum(other @ y, 0)),
+        (ust.Tensor.sum, lambda a, x: (a,), {"axis": 0}, other.sum(0)),
+        (ust.Tensor.map, lambda a, x: (a, ust.square), {}, other**2),
+        (ust.reshape, lambda a, x: (a, -1), {}, other.ravel()),
+    ]
+    for operation, arguments, options, expected in cases:
+        plan = ust.plan(operation, *arguments(a, x), **options)
+        assert "define " in plan.source
+        assert str(dense.shape) in str(plan)
+        assert_same(ust.asarray(plan(*arguments(b, y))).to_numpy(), expected)
+        assert (
+            "__global__" in ust.plan(operation, *arguments(a, x), **options, target="sm_90").source
+        )
+        with pytest.raises(TypeError, match="the plan is for"):
+            plan(*arguments(b.convert("coo"), y))
+    out = np.zeros(30, "f4")
+    ust.plan(ust.sum, a, 1, out=out)
+    assert not out.any()
 
 
 def test_refusals():

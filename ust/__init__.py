@@ -18,7 +18,7 @@ from .files import load, save
 from .functions import *  # noqa: F403
 from .gpu_products import set_deterministic
 from .joining import concatenate
-from .operations import add, einsum, matmul, subtract
+from .operations import einsum, matmul
 from .plans import Plan, plan
 from .structure import (
     astype,
@@ -46,7 +46,6 @@ __all__ = [
     "Singleton",
     "Tensor",
     "TensorFormat",
-    "add",
     "asarray",
     "astype",
     "cache",
@@ -68,7 +67,6 @@ __all__ = [
     "save",
     "set_deterministic",
     "set_num_threads",
-    "subtract",
     "testing",
     "trace",
     "tril",
@@ -83,8 +81,8 @@ TensorFormat.__module__ = __name__
 
 def __getattr__(name: str) -> Any:
     """These bring in torch and sympy, so they wait for their first use."""
-    if name in ("torch", "evaluation"):
-        return import_module(f"ust.{name}")
+    if name == "torch":
+        return import_module("ust.torch")
     if name == "superoptimize":
         return import_module("ust.superoptimizer").superoptimize
     raise AttributeError(f"module 'ust' has no attribute {name!r}")

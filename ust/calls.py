@@ -5,23 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import wraps
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple
 
 import numpy as np
 
-import ust
 from ust.codegen.tracing import elementwise
 from ust.codegen.tracing.symbols import Symbol, as_number, is_structural
 from ust.formats.dtypes import FLOAT16, DType, is_bfloat16
 from ust.formats.format import as_format
 from ust.planner.formula import Formula
 
-from . import tracing
+from . import evaluation, tracing
 from .interop import library_of
 from .methods import Algebra
-
-P = ParamSpec("P")
 
 _MOST_FORMULAS = 4096
 
@@ -44,18 +40,8 @@ class _Prepared(NamedTuple):
 
 
 _prepared: dict[Hashable, _Prepared] = {}
-# Where `ust.plan` collects the formulas of an operation that has several steps.
+# Where `ust.plan` collects the formulas that an operation evaluates.
 recording: ContextVar[list[tuple[Formula, dict[str, Any]]] | None] = ContextVar("log", default=None)
-
-
-def operation(describe: Callable[P, Call]) -> Callable[P, Any]:
-    """The public function that runs what `describe` returns. `ust.plan` reads `__wrapped__`."""
-
-    @wraps(describe)
-    def function(*arguments: P.args, **keywords: P.kwargs) -> Any:
-        return run(describe(*arguments, **keywords))
-
-    return function
 
 
 def run(call: Call) -> Any:
@@ -70,7 +56,7 @@ def run(call: Call) -> Any:
 def evaluate(formula: Formula, operands: dict[str, Any], out: Any = None) -> Any:
     if (log := recording.get()) is not None:
         log.append((formula, operands))
-    return ust.evaluation.evaluate(formula, operands, out)
+    return evaluation.evaluate(formula, operands, out)
 
 
 def prepare(call: Call) -> tuple[Formula, dict[str, Any]]:
@@ -99,7 +85,7 @@ def _as_operand(value: Any) -> Any:
     return value[()] if type(value) is np.ndarray and not value.ndim else value
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: Any) -> tuple[Any, ...]:
     """What a formula depends on, unless it has read a number."""
     if type(value) is np.ndarray:
         return value.shape, value.dtype

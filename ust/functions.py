@@ -6,40 +6,40 @@ from typing import Any
 from ust.codegen.tracing import elementwise, reductions
 from ust.codegen.tracing.reductions import Axes
 
-from .calls import Call, operation
+from .calls import Call, run
 from .products import as_dtype
 
 __all__ = [
-    "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and",
+    "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and",
     "bitwise_or", "bitwise_xor", "cbrt", "ceil", "clip", "conj", "cos", "cosh", "divide", "equal",
     "erf", "exp", "exp2", "expm1", "floor", "floor_divide", "gelu", "greater", "greater_equal",
     "hypot", "imag", "invert", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "log1p",
     "log2", "log10", "logical_and", "logical_not", "logical_or", "logical_xor", "max", "maximum",
     "mean", "min", "minimum", "multiply", "negative", "not_equal", "positive", "power", "real",
     "reciprocal", "relu", "remainder", "rint", "rsqrt", "sigmoid", "sign", "silu", "sin", "sinh",
-    "softmax", "sqrt", "square", "sum", "tan", "tanh", "trunc", "where",
+    "softmax", "sqrt", "square", "subtract", "sum", "tan", "tanh", "trunc", "where",
 ]  # fmt: skip
 
 
-def _published(name: str, describe: Callable[..., Call]) -> Callable[..., Any]:
+def _published(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     meaning = elementwise.FUNCTIONS[name].__doc__ or f"`{name}`, as in NumPy and SciPy."
-    describe.__name__ = describe.__qualname__ = name
-    describe.__doc__ = f"{meaning} Elementwise, and sparse if absent entries give zero."
-    return operation(describe)
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{meaning} Elementwise, and sparse if absent entries give zero."
+    return function
 
 
 def _unary(name: str) -> Callable[..., Any]:
-    def describe(x: Any, /, out: Any = None, *, format: Any = None) -> Call:
-        return Call(elementwise.FUNCTIONS[name], (x,), (), out, format)
+    def function(x: Any, /, out: Any = None, *, format: Any = None) -> Any:
+        return run(Call(elementwise.FUNCTIONS[name], (x,), (), out, format))
 
-    return _published(name, describe)
+    return _published(name, function)
 
 
 def _binary(name: str) -> Callable[..., Any]:
-    def describe(a: Any, b: Any, out: Any = None, *, format: Any = None) -> Call:
-        return Call(elementwise.FUNCTIONS[name], (a, b), (), out, format)
+    def function(a: Any, b: Any, out: Any = None, *, format: Any = None) -> Any:
+        return run(Call(elementwise.FUNCTIONS[name], (a, b), (), out, format))
 
-    return _published(name, describe)
+    return _published(name, function)
 
 
 add, subtract, multiply, divide = map(_binary, ["add", "subtract", "multiply", "divide"])
@@ -65,59 +65,51 @@ isnan, isinf, isfinite = map(_unary, ["isnan", "isinf", "isfinite"])
 relu, sigmoid, silu = map(_unary, ["relu", "sigmoid", "silu"])
 
 
-@operation
-def gelu(x: Any, /, out: Any = None, *, approximate: str = "none", format: Any = None) -> Call:
+def gelu(x: Any, /, out: Any = None, *, approximate: str = "none", format: Any = None) -> Any:
     """`x` times the normal distribution function of `x`, or torch's "tanh" approximation."""
-    return Call(elementwise.gelu, (x,), (approximate,), out, format)
+    return run(Call(elementwise.gelu, (x,), (approximate,), out, format))
 
 
-@operation
-def clip(x: Any, min: Any = None, max: Any = None, out: Any = None, *, format: Any = None) -> Call:
+def clip(x: Any, min: Any = None, max: Any = None, out: Any = None, *, format: Any = None) -> Any:
     """`x`, kept between two limits. Either may be None."""
-    return Call(elementwise.clip, (x, min, max), (), out, format)
+    return run(Call(elementwise.clip, (x, min, max), (), out, format))
 
 
-@operation
-def where(condition: Any, x: Any, y: Any, out: Any = None, *, format: Any = None) -> Call:
+def where(condition: Any, x: Any, y: Any, out: Any = None, *, format: Any = None) -> Any:
     """`x` where the condition is nonzero, and `y` elsewhere."""
-    return Call(elementwise.where, (condition, x, y), (), out, format)
+    return run(Call(elementwise.where, (condition, x, y), (), out, format))
 
 
-@operation
 def sum(
     x: Any, axis: Axes = None, dtype: Any = None, out: Any = None, keepdims: bool = False
-) -> Call:
+) -> Any:
     """As in NumPy. A matrix's sums are dense; the result is sparse if two sparse axes remain."""
-    return Call(reductions.sum, (x,), (_axes(axis), _dtype(dtype), keepdims), out)
+    return run(Call(reductions.sum, (x,), (_axes(axis), _dtype(dtype), keepdims), out))
 
 
-@operation
 def mean(
     x: Any, axis: Axes = None, dtype: Any = None, out: Any = None, keepdims: bool = False
-) -> Call:
+) -> Any:
     """As in NumPy: absent entries count as zeros."""
-    return Call(reductions.mean, (x,), (_axes(axis), _dtype(dtype), keepdims), out)
+    return run(Call(reductions.mean, (x,), (_axes(axis), _dtype(dtype), keepdims), out))
 
 
-@operation
-def max(x: Any, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Call:
+def max(x: Any, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
     """As in NumPy: absent entries count as zeros."""
-    return Call(reductions.max, (x,), (_axes(axis), keepdims), out)
+    return run(Call(reductions.max, (x,), (_axes(axis), keepdims), out))
 
 
-@operation
-def min(x: Any, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Call:
+def min(x: Any, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
     """As in NumPy: absent entries count as zeros."""
-    return Call(reductions.min, (x,), (_axes(axis), keepdims), out)
+    return run(Call(reductions.min, (x,), (_axes(axis), keepdims), out))
 
 
-@operation
-def softmax(x: Any, axis: Axes = -1, mask: Any = None, *, format: Any = None) -> Call:
+def softmax(x: Any, axis: Axes = -1, mask: Any = None, *, format: Any = None) -> Any:
     """Only positions where `mask` is nonzero take part, and a row without any is zero.
 
     The result has the pattern of a sparse mask. Without one, absent entries count as zeros.
     """
-    return Call(reductions.softmax, (x, mask), (_axes(axis),), None, format)
+    return run(Call(reductions.softmax, (x, mask), (_axes(axis),), None, format))
 
 
 def _axes(axis: Any) -> Axes:

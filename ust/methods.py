@@ -31,6 +31,7 @@ def _method(name: str) -> Callable[..., Any]:
 
     method.__name__ = method.__qualname__ = name
     method.__doc__ = f"See `ust.{name}`."
+    method.forwards = True  # type: ignore[attr-defined]
     return method
 
 
@@ -109,7 +110,6 @@ class Algebra(Operators):
     """What only a tensor can do."""
 
     __slots__ = ()
-    __array_ufunc__ = None  # type: ignore[assignment]
 
     eliminate_zeros, count_nonzero = map(_method, ["eliminate_zeros", "count_nonzero"])
     nonzero, trace, dot = map(_method, ["nonzero", "trace", "matmul"])

@@ -10,11 +10,10 @@ from ust.codegen.tracing.contractions import Semiring, as_semiring
 from ust.codegen.tracing.functions import mapped
 from ust.codegen.tracing.subscripts import from_sublists, parse
 from ust.codegen.tracing.symbols import Symbol
-from ust.formats.dtypes import BOOL, DType
+from ust.formats.dtypes import DType
 from ust.formats.format import as_format
-from ust.planner import conversion
 
-from . import binding, calls, dense_products, functions, gradients, products, tensor, tracing
+from . import binding, calls, dense_products, gradients, products, tensor, tracing
 from .interop import View, is_sparse, view_of
 from .interop.numpy_arrays import NUMPY
 from .interop.transfers import common_device
@@ -41,11 +40,12 @@ def matmul(
     `semiring` is a name such as "min_plus", or `(add, multiply, identity)`. On a GPU, `backend`
     forces "generated" kernels or "cusparse".
     """
-    if format is semiring is prolog is epilog is None and is_plain(a, b, alpha):
+    unadorned = format is None and semiring is None and prolog is None and epilog is None
+    if unadorned and is_plain(a, b, alpha):
         options = products.options(out, alpha, beta, compute_dtype, backend)
         return planned_matmul(None, a, b, out, *options)
     extras = format, semiring, prolog, epilog, compute_dtype, backend
-    return calls.run(matmul_call(a, b, out, alpha, beta, *extras))
+    return calls.run(_matmul_call(a, b, out, alpha, beta, *extras))
 
 
 def is_plain(a: Any, b: Any, alpha: Any) -> bool:
@@ -61,7 +61,7 @@ def _is_sparse(operand: Any) -> bool:
     return is_sparse(operand) and tracing.describe(operand).sparse
 
 
-def matmul_call(
+def _matmul_call(
     a: Any,
     b: Any,
     out: Any,
@@ -125,10 +125,9 @@ def _is_dense(format: Any, ndim: int) -> bool:
     return format is not None and as_format(format, ndim).is_strided
 
 
-@calls.operation
 def einsum(
     *arguments: Any, out: Any = None, format: Any = None, semiring: Any = None, optimize: Any = True
-) -> calls.Call:
+) -> Any:
     """NumPy's `einsum`, for any mix of sparse and dense operands, and over any semiring.
 
     The planner always orders the contractions, whatever `optimize` says.
@@ -142,7 +141,7 @@ def einsum(
         raise TypeError('einsum takes subscripts and operands, as in einsum("ij,j->i", A, x)')
     settings = text, as_semiring(semiring), out is not None, format
     retraces = not isinstance(semiring, str | None)
-    return calls.Call(_einsum, operands, (settings,), out, format, retraces)
+    return calls.run(calls.Call(_einsum, operands, (settings,), out, format, retraces))
 
 
 def _einsum(*arguments: Any) -> Symbol:
@@ -181,12 +180,8 @@ def planned_matmul(
 
 
 def sparse_factor(a: Any, b: Any) -> tuple[View | None, bool, Any]:
-    """The sparse operand if there is one, whether it is on the left, and the other as an array."""
+    """The sparse operand (at most one), whether it is on the left, and the other as an array."""
     left, right = _sparse_view(a), _sparse_view(b)
-    if left and right:
-        raise TypeError(
-            "matmul takes at most one sparse operand; make the other dense with to_numpy()"
-        )
     view, dense = (left, b) if left else (right, a)
     if view and (isinstance(dense, tensor.Tensor) or is_sparse(dense)):
         other = current_view(dense)
@@ -204,37 +199,3 @@ def _sparse_view(operand: Any) -> View | None:
 
 def current_view(operand: Any) -> View:
     return operand._current() if isinstance(operand, tensor.Tensor) else view_of(operand)
-
-
-def add(a: Any, b: Any) -> tensor.Tensor:
-    """The sum of two sparse tensors, on the union of their patterns, in `a`'s layout."""
-    return _combine("add", a, b)
-
-
-def subtract(a: Any, b: Any) -> tensor.Tensor:
-    """As `add`, with `b` negated."""
-    return _combine("sub", a, b)
-
-
-def terms_of(operator: str, a: Any, b: Any) -> tuple[View, View, DType]:
-    """Views of the operands of a sum, and its type."""
-    left, right = current_view(a), current_view(b)
-    first, second = left.storage, right.storage
-    if first.format.is_strided or second.format.is_strided:
-        raise TypeError("both terms must be sparse; to add a dense array, use `A.to_numpy() + x`")
-    if first.shape != second.shape:
-        raise ValueError(f"the terms must have one shape, not {first.shape} and {second.shape}")
-    common_device(a=first.device, b=second.device)
-    dtype = left.library.promote(first.val.dtype, second.val.dtype)
-    if dtype == BOOL and operator == "sub":
-        raise TypeError("booleans cannot be subtracted; convert one term to an integer dtype")
-    return left, right, dtype
-
-
-def _combine(operator: str, a: Any, b: Any) -> Any:
-    if not (_is_sparse(a) and _is_sparse(b)):
-        return (functions.add if operator == "add" else functions.subtract)(a, b)
-    left, right, dtype = terms_of(operator, a, b)
-    return tensor.Tensor(
-        left.derive(lambda storage: conversion.combine(operator, storage, right.storage, dtype))
-    )

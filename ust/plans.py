@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+import ust
 from ust.codegen import source
 from ust.codegen.cuda.launch import cupy, gpu
 from ust.codegen.cuda.tasks import for_each_task
@@ -24,11 +25,14 @@ from ust.planner.gpu_schedules import is_repeatable
 from ust.planner.routes import route_for
 from ust.planner.strategy import Strategy, choose
 
-from . import gpu_products, operations, products
+from . import calls, evaluation, gpu_products, operations, products
 from .interop import Library, View, library_of
 from .interop.transfers import common_device
 from .sums import Sum
 from .tensor import Tensor
+from .tracing import is_array
+
+Arguments = inspect.BoundArguments
 
 _TRIALS = 5
 
@@ -176,6 +180,10 @@ class _ProductPlan(Plan):
             )
         if isinstance(a, Sum) or isinstance(b, Sum):  # which keeps programs of its own
             self._check(self._kinds, ["a sum of formats or a tuned tensor"])
+        if not operations.is_plain(a, b, None):  # two sparse operands, or a gradient to record
+            self._check(self._kinds, _kinds_of(a, b))
+            scales = dict(zip(("alpha", "beta"), factors))
+            return operations.matmul(a, b, out, **self._options | scales | options)
         if self._strategy is None:
             self._check(self._kinds, _kinds_of(a, b))
         return operations.planned_matmul(self, a, b, out, *given)
@@ -217,67 +225,102 @@ class _SumPlan(Plan):
         )
 
 
-class _AssemblyPlan(Plan):
-    """A conversion, a sum or a difference. Its route follows from the formats in each call."""
+class _ConversionPlan(Plan):
+    """Its route follows from the format in each call."""
 
-    def __init__(
-        self, operation: Callable[..., Any], target: str | None, arguments: dict[str, Any]
-    ) -> None:
-        self._operation = operation
-        self._options = {
-            name: value for name, value in arguments.items() if name in ("format", "dtype")
-        }
-        views = [
-            operations.current_view(value)
-            for name, value in arguments.items()
-            if name not in self._options
-        ]
-        super().__init__(operation, views[0].storage.device, target)
-        self._kinds = [_kind(view.storage, view.storage.device) for view in views]
-        operator = {operations.add: "add", operations.subtract: "sub"}.get(operation)
-        with views[0].library.working():
-            if operator is None:
-                dtype = arguments["dtype"] or views[0].storage.val.dtype
-                sources = [conversion.to_convert(views[0].storage, products.as_dtype(dtype))]
-                format = as_format(arguments["format"], len(sources[0].shape)).parts[-1].plain
-            else:
-                left, right, dtype = operations.terms_of(operator, *arguments.values())
-                sources = conversion.to_combine(left.storage, right.storage, dtype)
-                format = sources[0].format.canonical
-        for name, view, merged in zip("AB", views, sources):
-            if merged.format != view.storage.format:
-                self._lines.append(f"{name} is first converted from {view.storage.format}")
-        passes = route_for(operator, sources, format, on_gpu=not isinstance(self._target, Cpu))
+    def __init__(self, target: str | None, tensor: Any, format: Any, dtype: Any) -> None:
+        view = operations.current_view(tensor)
+        super().__init__(Tensor.convert, view.storage.device, target)
+        self._options = {"format": format, "dtype": dtype}
+        self._kinds = [_kind(view.storage, view.storage.device)]
+        dtype = view.storage.val.dtype if dtype is None else products.as_dtype(dtype)
+        with view.library.working():
+            source = conversion.to_convert(view.storage, dtype)
+        layout, on_gpu = (
+            as_format(format, len(source.shape)).parts[-1],
+            not isinstance(self._target, Cpu),
+        )
+        passes = route_for(source, layout.plain, on_gpu)
         self._kernels = [kernel for step in passes for kernel in step.kernels]
-        if not isinstance(self._target, Cpu):
+        if on_gpu:
             self._kernels = [for_each_task(kernel, frozenset()) for kernel in self._kernels]
-        self._explain(dict(zip("AB", sources)), passes)
+        self._explain({"A": source}, passes)
+
+    def __call__(self, tensor: Any, *arguments: Any, **options: Any) -> Any:
+        self._check(self._kinds, _kinds_of(tensor))
+        return tensor.convert(**self._options | dict(zip(self._options, arguments)) | options)
+
+
+class _FormulaPlan(Plan):
+    """Any other operation, by the formulas that it evaluates. The planner keeps their steps."""
+
+    def __init__(self, operation: Callable[..., Any], target: str | None, given: Arguments) -> None:
+        arrays = _arrays(given)
+        if not arrays or given.arguments.get("inplace"):
+            raise TypeError("a plan needs an array to work on, and must not change it")
+        super().__init__(operation, operations.current_view(arrays[0]).storage.device, target)
+        self._operation, self._kinds = operation, _kinds_of(*_parts_of(*arrays))
+        self._options = {name: each for name, each in given.arguments.items() if not _within(each)}
+        if (out := given.arguments.get("out")) is not None:
+            given.arguments["out"] = library_of(out).copy(out)
+        token = calls.recording.set(log := [])
+        try:
+            operation(*given.args, **given.kwargs)
+        finally:
+            calls.recording.reset(token)
+        for formula, operands in log:
+            lines, kernels = evaluation.explain(formula, operands, self._target)
+            views = {
+                name: operations.current_view(x) for name, x in operands.items() if is_array(x)
+            }
+            self._lines.append(str(formula))
+            self._explain({name: view.storage for name, view in views.items()}, lines)
+            self._kernels += kernels
+        if not log:
+            self._lines.append("the arrays are copied whole, with no kernel")
 
     def __call__(self, *operands: Any, **options: Any) -> Any:
-        given = inspect.signature(self._operation).bind_partial(*operands, **options).arguments
-        tensors = (value for name, value in given.items() if name not in self._options)
-        self._check(self._kinds, _kinds_of(*tensors))
-        return self._operation(**self._options | given)
+        given = inspect.signature(self._operation).bind_partial(*operands, **options)
+        self._check(self._kinds, _kinds_of(*_parts_of(*_arrays(given))))
+        given.arguments = self._options | given.arguments
+        return self._operation(*given.args, **given.kwargs)
+
+
+def _arrays(given: Arguments) -> list[Any]:
+    return _within([each for name, each in given.arguments.items() if name != "out"])
+
+
+def _within(value: Any) -> list[Any]:
+    """The arrays in an argument."""
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return [array for each in items for array in _within(each)]
+    return [value] * is_array(value)
 
 
 def plan(
     operation: Callable[..., Any], *operands: Any, target: str | None = None, **options: Any
 ) -> Plan:
-    """Plan `ust.matmul`, `ust.add`, `ust.subtract` or `ust.Tensor.convert` for these arguments.
+    """Plan one of `ust`'s operations, or a method of `ust.Tensor`, for these arguments.
 
     `target` shows the code for another machine: avx512, avx2, sse2, neon, or a GPU such as sm_90.
     On a GPU, a product that cuSPARSE can serve is timed both ways, unless `backend` says which.
     """
-    known = (operations.matmul, operations.add, operations.subtract, Tensor.convert)
-    if operation not in known:
+    if not getattr(operation, "__module__", "").startswith("ust."):
         raise TypeError(
-            f"plan takes one of {', '.join(each.__qualname__ for each in known)}, not {operation!r}"
+            f"plan takes one of ust's operations, such as ust.matmul, not {operation!r}"
         )
+    if getattr(operation, "forwards", False):
+        operation = getattr(ust, operation.__name__)
     given = inspect.signature(operation).bind(*operands, **options)
+    if operation not in (operations.matmul, Tensor.convert):
+        return _FormulaPlan(operation, target, given)
     given.apply_defaults()
-    if operation is operations.matmul:
-        for name in ("format", "semiring", "prolog", "epilog"):
-            del given.arguments[name]
-        summed = any(isinstance(given.arguments[name], Sum) for name in "ab")
-        return (_SumPlan if summed else _ProductPlan)(target, **given.arguments)
-    return _AssemblyPlan(operation, target, given.arguments)
+    named = dict(given.arguments)
+    if operation is Tensor.convert:
+        return _ConversionPlan(target, *named.values())
+    extras = [named.pop(name) for name in ("format", "semiring", "prolog", "epilog")]
+    if extras != [None] * 4 or not operations.is_plain(named["a"], named["b"], named["alpha"]):
+        return _FormulaPlan(operation, target, given)
+    summed = any(isinstance(named[name], Sum) for name in "ab")
+    return (_SumPlan if summed else _ProductPlan)(target, **named)

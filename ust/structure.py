@@ -25,7 +25,7 @@ from ust.formats.validation import checked_shape
 from ust.planner.formula import Formula, Placement
 
 from . import calls
-from .calls import Call, operation
+from .calls import Call, run
 from .creation import asarray
 from .gradients import wanted
 from .products import as_dtype
@@ -39,7 +39,7 @@ def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
     """With values of another type. A tensor keeps its format."""
     dtype = as_dtype(dtype)
     if not isinstance(x, Tensor) or wanted(x):
-        return calls.run(Call(elementwise.astype, (x,), (dtype,)))
+        return run(Call(elementwise.astype, (x,), (dtype,)))
     if not copy and dtype == x.dtype:
         return x
     if type(x) is not Tensor or not x.format.is_sparse or not x.format.is_unique:
@@ -49,16 +49,14 @@ def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
         return Tensor(view.with_values(view.storage.val.astype(dtype)))
 
 
-@operation
-def tril(x: Any, k: int = 0, *, format: Any = None) -> Call:
+def tril(x: Any, k: int = 0, *, format: Any = None) -> Any:
     """The entries on and below diagonal `k`, in each matrix of a batch."""
-    return Call(symbolic.tril, (x, _offset(k)), (), None, format)
+    return run(Call(symbolic.tril, (x, _offset(k)), (), None, format))
 
 
-@operation
-def triu(x: Any, k: int = 0, *, format: Any = None) -> Call:
+def triu(x: Any, k: int = 0, *, format: Any = None) -> Any:
     """The entries on and above diagonal `k`, in each matrix of a batch."""
-    return Call(symbolic.triu, (x, _offset(k)), (), None, format)
+    return run(Call(symbolic.triu, (x, _offset(k)), (), None, format))
 
 
 def _offset(k: int) -> np.int64:
@@ -66,22 +64,20 @@ def _offset(k: int) -> np.int64:
     return np.int64(min(max(operator.index(k), -(2**62)), 2**62))
 
 
-@operation
-def eliminate_zeros(x: Any, *, format: Any = None) -> Call:
+def eliminate_zeros(x: Any, *, format: Any = None) -> Any:
     """A tensor without the entries that are zero. Unlike SciPy's method, it leaves `x` alone."""
-    return Call(symbolic.nonzeros, (x,), (), None, format)
+    return run(Call(symbolic.nonzeros, (x,), (), None, format))
 
 
-@operation
-def count_nonzero(x: Any, axis: reductions.Axes = None, *, keepdims: bool = False) -> Call:
+def count_nonzero(x: Any, axis: reductions.Axes = None, *, keepdims: bool = False) -> Any:
     """As in NumPy."""
-    return Call(symbolic.count_nonzero, (x,), (axis, keepdims))
+    return run(Call(symbolic.count_nonzero, (x,), (axis, keepdims)))
 
 
 def count_entries(x: Tensor) -> int:
     if x.format.is_strided or not any(each.has_fill or each.is_coded for each in x.format.parts):
         return x.nse
-    return int(calls.run(Call(symbolic.count_stored, (x,))))
+    return int(run(Call(symbolic.count_stored, (x,))))
 
 
 def nonzero(x: Any) -> tuple[Any, ...]:
@@ -104,7 +100,7 @@ def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     first, second = normalize_axis_tuple((axis1, axis2), len(shape))
     if shape[first] > shape[second]:  # so that the result has a place only for the shorter axis
         first, second, offset = second, first, -offset
-    by_row = calls.run(Call(symbolic.diagonal_by_row, (x, _offset(offset)), (first, second)))
+    by_row = run(Call(symbolic.diagonal_by_row, (x, _offset(offset)), (first, second)))
     start, stop = max(-offset, 0), max(min(shape[first], shape[second] - offset), 0)
     return by_row if (start, stop) == (0, shape[first]) else by_row[..., start:stop]
 
@@ -119,7 +115,7 @@ def map_values(
 ) -> Any:
     call = Call(mapped, (x,), (function, coordinates), None, format, retraces=True)
     if not inplace:
-        return calls.run(call)
+        return run(call)
     _check_writable(x, format)
     view = x._current()
     formula, operands = calls.prepare(call)
@@ -223,7 +219,7 @@ def moving(
 def as_native(x: Tensor) -> Any:
     """A tensor in a dense format, as an array of its library."""
     if wanted(x):
-        return calls.run(Call(elementwise.positive, (x,)))
+        return run(Call(elementwise.positive, (x,)))
     view = x._current()
     with view.library.working():
         return view.library.adopt(x._lent().strided)

@@ -77,7 +77,7 @@ def describe(array: Any) -> Description:
 
 def library_for(values: Iterable[Any]) -> Library:
     """Whose types a result follows: a dense array's before a tensor's, and torch before NumPy."""
-    ranked = [(True, True, NUMPY)]
+    ranked: list[tuple[bool, bool, Library]] = [(True, True, NUMPY)]
     for value in values:
         if as_number(value) is None:
             is_tensor = isinstance(value, Algebra)

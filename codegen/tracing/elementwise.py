@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -242,7 +243,7 @@ _INEXACT = (
     "cbrt exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh asin acos atan asinh acosh atanh "
     "rint atan2 hypot"
 )
-_DEFINED = [
+_DEFINED: list[Any] = [
     *(add, subtract, multiply, divide, floor_divide, remainder, power, minimum, maximum),
     *(less, less_equal, greater, greater_equal, equal, not_equal, logical_not, invert),
     *(positive, negative, absolute, square, reciprocal, sqrt, rsqrt, exp, erf, tanh),

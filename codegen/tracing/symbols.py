@@ -172,7 +172,7 @@ class Trace:
                 raise ValueError("a traced value outlived its function; keep only real results")
             return value
         number = as_number(value)
-        key = id(value) if number is None else (type(number), repr(number))
+        key: Any = id(value) if number is None else (type(number), repr(number))
         if key not in self._lifted:
             self._lifted[key] = self.operand(value)
         return self._lifted[key]
