@@ -112,7 +112,11 @@ def masked(matrices: Matrices, report: Report) -> None:
     for name, left, right in factor_pairs(matrices):
         if left is not right:
             continue
-        a, flipped, own = graphblas_matrix(left), graphblas_matrix(left.T.tocsr()), ust.asarray(left)
+        a, flipped, own = (
+            graphblas_matrix(left),
+            graphblas_matrix(left.T.tocsr()),
+            ust.asarray(left),
+        )
         mask = ust.asarray(csr_array((np.ones(left.nnz), left.indices, left.indptr), left.shape))
         contenders = {
             "by rows": lambda a=a: finished(a.mxm(a), mask=a.S),
@@ -189,7 +193,9 @@ def solver(matrices: Matrices, report: Report) -> None:
         tuned = ust.tune(matrix, b)
         contenders = {"SciPy": partial(solve, matrix), "ust": partial(solve, tuned)}
         report.start(name)
-        if not np.allclose(contenders["ust"](), expected := solve(matrix), atol=abs(expected).max() / 1e3):
+        if not np.allclose(
+            contenders["ust"](), expected := solve(matrix), atol=abs(expected).max() / 1e3
+        ):
             raise WrongAnswer("the solutions differ")
         report.record(race(contenders, rounds=3))
         report.compare("rows of 20 entries or more" if lengths.mean() >= 20 else "shorter", "SciPy")

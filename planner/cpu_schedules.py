@@ -50,7 +50,7 @@ def schedule(problem: Problem, vector: Dimension | None, split: Split, cpu: Cpu)
 class _LevelTiler(dense_schedules.Tiler):
     def __init__(self, problem: Problem, cpu: Cpu, split: Split) -> None:
         super().__init__(problem, cpu)
-        self.windows = split.windows
+        self.windows = split.windows.union(problem.tiles)
         self.format, self.last = problem.sparse.format, len(problem.axes) - 1
         # Finding where a run ends pays once runs are a few entries long.
         worthwhile = 4 if problem.width > 1 else 16
@@ -93,7 +93,9 @@ class _LevelTiler(dense_schedules.Tiler):
         *loops, last = self.loops
         level, sums = self.format.levels[-1], len(self.problem.assignment.reductions)
         alone = all(loop.steps == (Step(),) for loop in self.loops) and sums <= 2
-        unclipped = not self.problem.sparse.type.overhanging and last.axis not in self.windows
+        unclipped = not self.problem.sparse.type.overhanging and self.windows.isdisjoint(
+            {last.axis, *last.axis.dimensions}
+        )
         if alone and unclipped and level.branches and not level.coded:
             last = replace(last, steps=self.tiles([_JAM], 1), jams=not level.full)
         extent = self.problem.extents[vector]

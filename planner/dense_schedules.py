@@ -1,5 +1,6 @@
 """Schedules for a CPU over dense operands alone: maps, reductions and products."""
 
+import math
 from dataclasses import replace
 
 from ust.codegen.expression import Access, accesses
@@ -9,6 +10,8 @@ from ust.formats.axes import Dimension
 
 from .problem import Problem
 
+_NEAR, _FAR = 2**15, 2**19  # bytes that stay in L1, and in L2
+_PAGE, _STREAMS = 4096, 16
 _CHAINS = 8  # independent sums that it takes to keep the arithmetic units busy
 
 
@@ -103,15 +106,45 @@ def _broadcasting(
     if not (sharing := _sharing(problem, outer, vector)):
         widest = next(count for count in (1, 4, _CHAINS) if min(wanted, _CHAINS) <= count)
         counts = [count for count in (_CHAINS, 4, 3, 2, 1) if count <= max(min(widest, room), 1)]
-        return [*map(Loop, outer), Loop(vector, tiler.tiles(counts, tiler.lanes)), *summed]
+        across, terms = Loop(vector, tiler.tiles(counts, tiler.lanes)), _terms(problem)
+        nbytes = math.prod(problem.extents[d] for d in (vector, *problem.summed))
+        nbytes *= problem.widest_type.itemsize
+        if summed and nbytes > _FAR and wanted > counts[0]:
+            return [*map(Loop, outer), *_blocked(problem, terms, [across], summed)]
+        return [*map(Loop, outer), across, *summed]
     rows = sharing[-1]
     vectors = max(1, min(wanted, 4 if room >= 24 else 2, room // 2))
     height = min(room // vectors, 12)
     if problem.extents[rows] % height and problem.extents[rows] <= 64:
         height = 1 << height.bit_length() - 1
     across = Loop(vector, tiler.tiles(sorted({vectors, 1}, reverse=True), tiler.lanes))
-    others = (Loop(index) for index in outer if index != rows)
-    return [*others, across, _jammed(rows, max(height, 1)), *summed]
+    others, down = [Loop(index) for index in outer if index != rows], _jammed(rows, max(height, 1))
+    shared = [
+        each for each in _terms(problem) if vector in each.indices and rows not in each.indices
+    ]
+    nbytes = problem.widest_type.itemsize * sum(
+        math.prod(problem.extents[d] for d in each.indices if d == vector or d in problem.summed)
+        for each in shared
+    )
+    if nbytes <= _NEAR:  # every row of tiles finds it in cache, and the rows stream past once
+        return [*others, down, across, *summed]
+    if nbytes <= _FAR or not summed:
+        return [*others, across, down, *summed]
+    return [*others, *_blocked(problem, shared, [across, down], summed)]
+
+
+def _blocked(
+    problem: Problem, streamed: list[Access], tile: list[Loop], summed: list[Loop]
+) -> list[Loop]:
+    """A few rows of a large operand are read from end to end, so that prefetching follows."""
+    *rest, last = summed
+    assert isinstance(last.axis, Dimension)
+    having = [each for each in streamed if last.axis in each.indices]
+    apart = max((abs(problem.stride(each, last.axis)) for each in having), default=0)
+    rows = _STREAMS if apart * problem.widest_type.itemsize >= _PAGE // 4 else 8 * _STREAMS
+    if problem.extents[last.axis] <= 2 * rows:
+        return [*tile, *summed]
+    return [*rest, Loop(last.axis // rows), *tile, Loop(last.axis % rows)]
 
 
 def _dotting(

@@ -20,13 +20,13 @@ from ust.codegen.expression import (
     transform,
 )
 from ust.codegen.support import support
-from ust.formats.axes import Dimension, standard_dimensions
+from ust.formats.axes import Dimension
 from ust.formats.dtypes import DType, accumulator_type
 from ust.formats.format import TensorFormat, build
-from ust.formats.levels import Compressed, Dense, Level
+from ust.formats.levels import Compressed, Dense
 from ust.formats.storage import val_shape
 
-from . import appends, memory
+from . import appends, memory, outputs
 from .estimates import volume
 from .formula import Placement
 from .joins import Joiner, affords_root, is_searchable, nested_format
@@ -129,9 +129,10 @@ class Kernels:
         return substitute(value, dict(replacements.items()))
 
     def _distinct(self, value: Expression, first: Access | None = None) -> Expression:
-        """With a name of its own for each access, since a kernel knows an operand by its name."""
+        """With a name for each sparse access, since loops keep their place in it by that."""
         named: dict[str, Access] = {first.operand: first} if first else {}
-        again = [each for each in accesses(value) if named.setdefault(each.operand, each) != each]
+        sparse = self.tensors.leaders(value)
+        again = [each for each in sparse if named.setdefault(each.operand, each) != each]
         return substitute(value, {each: self.tensors.alias(each, each.indices) for each in again})
 
     def _dense(self, value: Expression, request: Request) -> Access:
@@ -278,7 +279,7 @@ class Kernels:
         else:
             order = driver.indices if same else indices
             extents = tensors.extents(driver, value)
-            own = format if same else _slot_format(format, driver.indices, indices)
+            own = format if same else outputs.slot_format(format, driver.indices, indices)
             entries = old.entries * volume(set(indices) - set(driver.indices), extents)
             shape = tuple(extents[index] for index in order)
             new = (
@@ -348,17 +349,3 @@ class Kernels:
 
 def _reindexed(format: TensorFormat, access: Access, indices: Sequence[Dimension]) -> TensorFormat:
     return format.transposed([access.indices.index(index) for index in indices])
-
-
-def _slot_format(
-    format: TensorFormat, stored: Sequence[Dimension], indices: Sequence[Dimension]
-) -> TensorFormat:
-    """A pattern's levels, as far as they are over the result's indices, and then dense ones."""
-    dimensions = dict(zip(indices, standard_dimensions(len(indices))))
-    chain: list[tuple[object, Level]] = [
-        (axis.at(dimensions), level)
-        for axis, level in zip(format.axes_over(stored), format.levels)
-        if axis.dimensions <= set(indices)
-    ]
-    chain += [(dimensions[index], Dense()) for index in indices if index not in stored]
-    return build(tuple(dimensions.values()), tuple(chain))

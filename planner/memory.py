@@ -17,6 +17,7 @@ from ust.formats.storage import Storage
 ALIGNMENT = 64
 # Pages are granted lazily, so a larger request would not fail: the process would be killed later.
 PHYSICAL = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_ALIASING = 2048  # bytes between rows
 _KEPT_SCRATCH = 64 * 2**20
 
 _local = threading.local()
@@ -44,12 +45,21 @@ def layout(shape: Sequence[int], dtype: DType, order: Sequence[int], pad: int = 
     for axis in reversed(order):
         strides[axis] = stride
         stride *= -(-shape[axis] // pad) * pad if axis == order[-1] else shape[axis]
-    return _without_data(shape, dtype, strides)
+    return without_data(shape, dtype, strides)
+
+
+def padded_layout(shape: Sequence[int], dtype: DType, order: Sequence[int], lanes: int) -> Array:
+    """No vector straddles two rows, and the rows do not all fall in a few sets of a cache."""
+    row = shape[order[-1]] if order else 1
+    pad = min(lanes, 1 << (row - 1).bit_length())
+    if lanes > 1 and len(shape) > 1 and row and not row * dtype.itemsize % _ALIASING:
+        pad = row + ALIGNMENT // dtype.itemsize
+    return layout(shape, dtype, order, pad)
 
 
 def layout_of(array: Array) -> Array:
     """What a program needs to know of an array, without keeping its memory alive."""
-    return _without_data(array.shape, array.dtype, array.strides)
+    return without_data(array.shape, array.dtype, array.strides)
 
 
 def without_values(storage: Storage) -> Storage:
@@ -60,7 +70,7 @@ def without_values(storage: Storage) -> Storage:
     return bare
 
 
-def _without_data(shape: Sequence[int], dtype: DType, strides: Sequence[int]) -> Array:
+def without_data(shape: Sequence[int], dtype: DType, strides: Sequence[int]) -> Array:
     return as_strided(np.empty(1, f"V{dtype.itemsize}"), shape, strides).view(dtype)
 
 

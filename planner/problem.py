@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from ust.codegen.expression import Access, Apply, Assignment, nodes
 from ust.codegen.lowering.operands import Typing
+from ust.codegen.schedule import Schedule
 from ust.formats.axes import Axis, Dimension, Remainder, Skew
 from ust.formats.dtypes import DType
 from ust.formats.inverse import invert
@@ -64,6 +65,7 @@ class Problem:
     storages: Mapping[str, Storage]
     hints: Hints = NO_HINTS
     followers: tuple[tuple[str, str], ...] = ()  # operands that have another's slots, with that one
+    tiles: Mapping[Dimension, int] = field(default_factory=dict)  # if it runs on one at a time
 
     @property
     def accesses(self) -> list[Access]:
@@ -99,6 +101,12 @@ class Problem:
 
     @cached_property
     def extents(self) -> dict[Dimension, int]:
+        """Within a tile."""
+        whole = self._whole_extents
+        return {index: min(whole[index], self.tiles.get(index, whole[index])) for index in whole}
+
+    @cached_property
+    def _whole_extents(self) -> dict[Dimension, int]:
         return {
             index: extent
             for access in self.accesses
@@ -132,7 +140,12 @@ class Problem:
     def intervals(self) -> dict[Axis, tuple[int, int]]:
         """Of every axis that a loop might bound."""
         derived = invert(self.driver.indices, self.axes).forms if self.driver else {}
-        return {axis: axis.interval(self.extents) for axis in [*self.extents, *derived]}
+        return {axis: axis.interval(self._whole_extents) for axis in [*self.extents, *derived]}
+
+    def bounds(self, schedule: Schedule) -> dict[Axis, tuple[int, int]]:
+        """The intervals, with those of the axes that only the schedule has."""
+        looped = {loop.axis: loop.axis.interval(self._whole_extents) for loop in schedule.loops}
+        return looped | self.intervals
 
     @cached_property
     def free(self) -> list[Dimension]:
@@ -154,8 +167,11 @@ class Problem:
         axes = storage.format.axes_over(access.indices)
         return storage.val.strides[axes.index(index) - len(axes)] // storage.val.itemsize
 
-    def size(self, access: Access) -> int:
-        return self.storages[access.operand].val.size
+    def size(self, access: Access) -> float:
+        """How many values the operand has, in an average tile."""
+        tiled = (index for index in access.indices if index in self.tiles)
+        share = math.prod(self.extents[d] / max(self._whole_extents[d], 1) for d in tiled)
+        return self.storages[access.operand].val.size * share
 
     @cached_property
     def width(self) -> int:
@@ -169,7 +185,7 @@ class Problem:
         each = self.width * self.widest_type.itemsize * max(1, self.operations / 4)
         if self.driver is None:
             return moved + each / (128 if self.assignment.reductions else 32)
-        return moved + self.sparse.val.size * (0.5 + 4 * len(self.sought) + each / 160)
+        return moved + self.size(self.driver) * (0.5 + 4 * len(self.sought) + each / 160)
 
     def segment_length(self, k: int) -> float:
         """How many children a position above level `k` has, on average."""
@@ -217,7 +233,7 @@ class Problem:
 
     def reuse(self, access: Access) -> float:
         """How many terms each element of a dense array takes part in, on average."""
-        entries = self.sparse.val.size if self.driver else 1
+        entries = self.size(self.driver) if self.driver else 1
         return entries * self.width / max(self.size(access), 1)
 
     @cached_property

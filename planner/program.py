@@ -83,7 +83,7 @@ class Program(ABC):
 
     def _stage(self, problem: Problem, schedule: Schedule, tasks: Sequence[Task]) -> Stage:
         storages = {name: problem.storages[name] for name in problem.types}
-        buffers, scalars = staging.arguments(storages, problem.intervals, tasks)
+        buffers, scalars = staging.arguments(storages, problem.bounds(schedule), tasks)
         buffers |= {f"{name}_val": self._places[name] for name in storages if name in self._places}
         buffers[ALARM.name] = Place(ALARM.name)
         kernel = lower_dense(problem.assignment, problem.typing, schedule)
@@ -95,16 +95,15 @@ class Program(ABC):
             range(len(like.indices)), key=lambda d: like.indices[d] == self.strategy.vector
         )
         name = f"{like.operand}_{role}"
+        while name in self._storages:  # the operand is read with other subscripts too
+            name += "_again"
         self._reserve(name, self._storages[like.operand].shape, dtype, order)
         return Access(name, like.indices)
 
     def _reserve(
         self, name: str, shape: Sequence[int], dtype: DType, order: Sequence[int]
     ) -> Array:
-        """Its rows are padded, so that no vector straddles two."""
-        row = shape[order[-1]] if order else 1
-        pad = min(self.strategy.target.lanes(dtype), 1 << (row - 1).bit_length())
-        layout = memory.layout(shape, dtype, order, pad)
+        layout = memory.padded_layout(shape, dtype, order, self.strategy.target.lanes(dtype))
         self._storages[name] = Storage.dense(layout)
         self._places[name] = Place(SCRATCH, self.scratch_bytes // dtype.itemsize)
         self.scratch_bytes += memory.span(layout)

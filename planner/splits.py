@@ -28,6 +28,7 @@ _ROW_COST = 4  # a row costs as much as this many entries
 _DIAGONAL_WINDOW, _PANEL_WINDOW = 2**14, 2**18
 # How many entries a row of the output needs for a private copy to pay: one in cache, and one not.
 _WORTH_A_COPY, _WORTH_A_LARGE_COPY, _LARGE_COPY = 10, 35, 2**23
+_WORTH_SHARING = 4096  # terms of a dense sum
 _EVERYTHING = (0, 2**62)
 
 
@@ -72,6 +73,10 @@ class Split:
 
 def choose_split(problem: Problem, vector: Dimension | None) -> Split:
     """The choice holds for any size: only the number of tasks depends on the work."""
+    if problem.tiles:
+        return Split()
+    if problem.driver is None and problem.assignment.reductions:
+        return _dense_split(problem)
     owned = max(
         _owned(problem, vector),
         key=lambda split: problem.length(split.axis or Axis()),
@@ -93,6 +98,22 @@ def choose_split(problem: Problem, vector: Dimension | None) -> Split:
     if (axis := _filtered_axis(problem)) is not None:
         return Split(axis, filters=True)
     return Split(problem.axes[0], by_position, private=True)
+
+
+def _dense_split(problem: Problem) -> Split:
+    """Threads divide the largest operand, so that each part of it is read once."""
+
+    def merit(index: Dimension) -> tuple[float, bool, int]:
+        having = (each for each in problem.accesses if index in each.indices)
+        long_enough = problem.extents[index] >= (2 if problem.is_output(index) else _WORTH_SHARING)
+        divided = long_enough * sum(map(problem.size, having))
+        # Private sums take a copy of the output for each thread.
+        copies = 0 if problem.is_output(index) else 64 * problem.size(problem.assignment.output)
+        strides = (abs(problem.stride(e, index)) for e in problem.accesses if index in e.indices)
+        return divided - copies, problem.is_output(index), min(strides)
+
+    index = max(problem.extents, key=merit, default=None)
+    return Split(index, private=index is not None and not problem.is_output(index))
 
 
 def _spans_rows(problem: Problem, axis: Axis) -> bool:
@@ -170,12 +191,13 @@ def tasks(problem: Problem, split: Split, revisits: bool) -> tuple[list[Task], i
         threads = min(threads, max(2, problem.width // 8))
         return list(_windows(problem, split, axis, threads)), threads
     each = min(_TASKS_PER_THREAD, max(1, int(problem.work / threads / _TASK_WORK)))
-    if axis in problem.axes[1:]:
+    if axis in problem.axes[1:] or (revisits and problem.driver is None):
         each = (
             1  # the levels above choose a part of the dense operand, which every task has to fetch
         )
     pieces = max(
-        threads * each if threads > 1 else 1, _cached_windows(problem, axis) if revisits else 1
+        threads * each if threads > 1 else 1,
+        _cached_windows(problem, axis) if revisits and problem.driver else 1,
     )
     return list(_windows(problem, split, axis, pieces)), threads
 
@@ -235,8 +257,8 @@ def _windows(problem: Problem, split: Split, axis: Axis, pieces: int) -> Iterato
 
 
 def _shares(problem: Problem, split: Split, root: Axis, pieces: int) -> Iterator[Task]:
-    assert problem.driver is not None
     if split.by_position:
+        assert problem.driver is not None
         for n, part in enumerate(
             pairwise(balance.even_cuts(0, problem.sparse.positions(0), pieces))
         ):

@@ -76,7 +76,14 @@ def _loops(problem: Problem, target: Target, deterministic: bool) -> Strategy:
     elif dotted := [index for index in problem.summed if index in problem.free]:
         vector = max(reversed(dotted), key=lambda index: min(problem.extents[index], 16))
     else:
-        vector = vector_index(output.indices, problem.extents, problem.driver.indices)
+        followers = [e for e in problem.accesses[:-1] if e.operand in dict(problem.followers)]
+        apart = [
+            d
+            for e in followers
+            for d in problem.free
+            if d in e.indices and problem.stride(e, d) != 1
+        ]
+        vector = vector_index(output.indices, problem.extents, [*problem.driver.indices, *apart])
     decided = target, (problem.driver, output), vector
     if not isinstance(target, Cpu):
         return Strategy(*decided, *gpu_schedules.schedule(problem, vector, deterministic))
@@ -93,7 +100,8 @@ def _pack(problem: Problem, access: Access, strategy: Strategy) -> Pack | None:
     reuse = problem.reuse(access)
     # Writing what another core has read is slow, so threads copy for themselves if they can.
     affordable = reuse >= _WORTH_A_PRIVATE_COPY * threads_for(problem.work)
-    private = isinstance(target, Cpu) and affordable and array.nbytes <= _PRIVATE_BYTES
+    small = array.nbytes <= _PRIVATE_BYTES and not problem.tiles
+    private = isinstance(target, Cpu) and affordable and small
     if problem.stride(access, vector) != 1:
         pays = reuse >= (_WORTH_TRANSPOSING if problem.driver else _WORTH_A_PRIVATE_COPY)
         return Pack(f"to make `{vector}` contiguous", private) if pays else None

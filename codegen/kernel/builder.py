@@ -160,7 +160,10 @@ class KernelBuilder:
     def finish(self, name: str, group: int = 1) -> Kernel:
         body = _without_unused(tuple(self._statements), set())
         used = dict.fromkeys(node for node in descendants(body) if isinstance(node, Buffer | Var))
-        given = (node for node in used if node not in self._locals)
+        # A buffer that one part of a kernel writes, another part may only read.
+        written = {node.name for node in used if isinstance(node, Buffer) and node.writable}
+        distinct = (n for n in used if n.name not in written or getattr(n, "writable", True))
+        given = (node for node in distinct if node not in self._locals)
         parameters = sorted(given, key=lambda node: (isinstance(node, Var), node.name))
         return check(Kernel(name, tuple(parameters), body, group))
 

@@ -54,10 +54,15 @@ class Nest:
         self.needed: Expression | None = None  # if set, loops skip where it is absent
         first = driver or next(iter(sought), None)
         self.axes, indices = (first.axes, first.indices) if first else ((), ())
+        blocked = [loop.axis.whole for loop in schedule.loops if isinstance(loop.axis, Remainder)]
+        if not first:
+            indices = tuple(dict.fromkeys(d for axis in blocked for d in axis.dimensions))
         # Loops may run along other axes than the levels do: a diagonal's rows, say.
         looped = (loop.axis for loop in schedule.loops if loop.axis.dimensions <= set(indices))
         inverse = invert(indices, tuple(looped))
-        clipped = set(schedule.windows if driver else ()).union(first.overhanging if first else ())
+        clipped = set(schedule.windows if driver else ()).union(
+            first.overhanging if first else blocked
+        )
         # A level that no loop runs along has a coordinate that follows, and may not exist.
         clipped.update(axis for axis in self.axes if inverse.derived.get(axis, 1) is None)
         self.forms = inverse.forms

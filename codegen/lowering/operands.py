@@ -126,6 +126,7 @@ class Operand:
         leader: str | None = None,
     ) -> None:
         self.pattern = leader or access.operand  # whose positions its values are at
+        self.shift: Expr = ZERO  # added to each index of a value
         self.builder, self.name, self.type, self.writable = builder, access.operand, type, writable
         self.format, self.indices = type.format, access.indices
         self.axes = type.format.axes_over(access.indices)
@@ -169,7 +170,7 @@ class Operand:
             *[position] * format.is_sparse,
             *self._offsets(range(format.tail, len(self.axes)), coordinates),
         ]
-        return _dot(subscripts, _strides(self.val, self.type.val))
+        return _dot(subscripts, _strides(self.val, self.type.val)) + self.shift
 
     def _offsets(self, levels: range, coordinates: Coordinates) -> list[Expr]:
         return [self.axes[k].at(coordinates) - self.bounds(k)[0] for k in levels]

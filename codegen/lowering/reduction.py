@@ -9,7 +9,7 @@ from ust.formats.inverse import closure
 from ust.formats.storage import StorageType
 
 from ..expression import SUM, Assignment, accesses
-from ..kernel.algebra import cast, constant, lane_count
+from ..kernel.algebra import broadcast, cast, constant, lane_count
 from ..kernel.builder import KernelBuilder
 from ..kernel.nodes import ZERO, Buffer, Const, Expr, Kernel
 from ..schedule import Loop, Schedule, ScheduleError
@@ -123,5 +123,11 @@ class _Reduction:
             self.output.val, point.index(self.output), value, point.mask, self.atomic
         )
         if self.assignment.watch and not isinstance(value, Const):
-            with self.builder.when(lane_count(cast(value - value, BOOL) & point.mask) > 0):
+            faulty = cast(value - value, BOOL) & point.mask
+            if any(
+                loop.spread for loop in self.nest.schedule.loops
+            ):  # threads need not agree before they store
+                self.builder.store(ALARM, broadcast(ZERO, faulty.type.lanes), 1, faulty)
+                return
+            with self.builder.when(lane_count(faulty) > 0):
                 self.builder.store(ALARM, ZERO, 1)

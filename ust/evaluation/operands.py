@@ -1,8 +1,9 @@
 """Users' operands as views and plain arrays, and as much about them as a plan depends on."""
 
-from collections.abc import Hashable, Mapping
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,11 +16,13 @@ from ust.planner.formula import Formula
 from ust.planner.steps import Described
 from ust.planner.terms import Product
 
-from .. import tensor
+from .. import binding, tensor
 from ..interop import Library, View, is_sparse, library_of, view_of
 from ..interop.numpy_arrays import NUMPY
 from ..interop.transfers import common_device
 
+T = TypeVar("T")
+_MOST_PROGRAMS = 64
 Held: TypeAlias = View | Array  # a sparse tensor, or a strided array; a number is on the host
 
 
@@ -102,7 +105,33 @@ class Operands:
 
 def programs_of(view: View) -> dict[Hashable, Any]:
     """Where to keep what depends on a tensor's pattern, but not on its values."""
-    return view.pattern.programs if view.sealed else view.programs
+    return _owner(view).programs
+
+
+class Programs:
+    """Programs bound to the index arrays of some tensors. None of them outlives the first one's."""
+
+    def __init__(self) -> None:
+        self._dense: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, views: Sequence[View]) -> Any:
+        if not views:
+            return self._dense.get(key)
+        return programs_of(views[0]).get(self._key(key, views))
+
+    def add(self, key: Hashable, views: Sequence[View], program: T) -> T:
+        if views:
+            return binding.remember(_owner(views[0]), self._key(key, views), program)
+        if len(self._dense) >= _MOST_PROGRAMS:
+            self._dense.clear()
+        return self._dense.setdefault(key, program)
+
+    def _key(self, key: Hashable, views: Sequence[View]) -> Hashable:
+        return self, key, *[weakref.ref(_owner(view)) for view in views[1:]]
+
+
+def _owner(view: View) -> Any:
+    return view.pattern if view.sealed else view
 
 
 def _skews(view: View) -> tuple[float, ...]:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -24,15 +24,13 @@ from ust.planner.problem import NO_HINTS, Problem
 from ust.planner.routes import route_for
 from ust.planner.strategy import choose
 
-from .. import binding
 from ..interop import Library, View
 from ..interop.numpy_arrays import NUMPY
-from .operands import Held, programs_of
+from .operands import Held, Programs
 
 S = TypeVar("S")
 Named: TypeAlias = Mapping[str, Any]  # each is `Held`
 Explanation: TypeAlias = tuple[list[str], list[Kernel]]
-_MOST_BOUND = 64
 
 
 def _storage(held: Held) -> Storage:
@@ -49,7 +47,7 @@ class Runner(ABC, Generic[S]):
 
     def __init__(self, step: S, library: Library, deterministic: bool) -> None:
         self.step, self.library, self.deterministic = step, library, deterministic
-        self.bound: dict[Hashable, Any] = {}
+        self.programs = Programs()
         self.result, self.reads = self._names()
 
     @abstractmethod
@@ -60,11 +58,6 @@ class Runner(ABC, Generic[S]):
 
     def explain(self, held: Named, target: Target) -> Explanation:
         return [str(self.step)], []
-
-    def _keep(self, key: Hashable, bound: Any) -> Any:
-        if len(self.bound) >= _MOST_BOUND:
-            self.bound.clear()
-        return self.bound.setdefault(key, bound)
 
 
 class _Alias(Runner[steps.Alias]):
@@ -169,15 +162,9 @@ class _Compute(Runner[steps.Compute]):
     def __call__(self, held: Named) -> Held:
         operands = [held[name] for name in self.reads]
         arrays = list(map(_values, operands))
-        key = self, *[(array.shape, array.strides) for array in arrays]
+        key = tuple([(array.shape, array.strides) for array in arrays])
         views = [each for each in operands if type(each) is View]
-        if not views:
-            bound = self.bound.get(key) or self._keep(key, self._bind(held))
-        elif len(views) > 1 + len(self.step.followers):  # it would be bound to several patterns
-            bound = self._bind(held)
-        elif (bound := programs_of(views[0]).get(key)) is None:
-            owner = views[0].pattern if views[0].sealed else views[0]
-            bound = binding.remember(owner, key, self._bind(held))  # type: ignore[arg-type]
+        bound = self.programs.get(key, views) or self.programs.add(key, views, self._bind(held))
         run, allocate, wrap = bound
         run(*arrays, val := allocate())
         return wrap(views[0], val) if wrap else val
@@ -203,7 +190,7 @@ class _Compute(Runner[steps.Compute]):
             source = program.problem.storages[pattern.operand]
             if source.format.is_coded or source.type.overhanging:
                 allocate = partial(_zeroed, allocate)
-            wrap = partial(_in_slots, self.library, output.format, output.shape)
+            wrap = partial(in_slots, self.library, output.format, output.shape)
         if isinstance(program, CpuProgram):
             return program.compile(), allocate, wrap
         launch, nbytes = program.compile(device or 0), program.scratch_bytes
@@ -226,9 +213,7 @@ def _zeroed(allocate: Callable[[], Array]) -> Array:
     return array
 
 
-def _in_slots(
-    library: Library, format: Any, shape: tuple[int, ...], view: View, val: Array
-) -> View:
+def in_slots(library: Library, format: Any, shape: tuple[int, ...], view: View, val: Array) -> View:
     if format == view.storage.format and shape == view.storage.shape:
         return view.with_values(val, library)
     indices = outputs.indices_for(format, view.pattern.storage)
@@ -249,8 +234,9 @@ class _Append(Runner[steps.Append]):
         storages = {name: _storage(held[name]) for name in self.reads}
         arrays = [array for storage in storages.values() for array in storage.arrays]
         key = tuple([(array.dtype, array.strides) for array in arrays])
-        appender = self.bound.get(key) or self._keep(
-            key, self._bind(storages, self.library.device is None)
+        on_cpu = self.library.device is None
+        appender = self.programs.get(key, ()) or self.programs.add(
+            key, (), self._bind(storages, on_cpu)
         )
         return View.of(appender(storages, arrays), self.library, owned=True)
 
