@@ -82,7 +82,7 @@ def test_sum(draw):
     rng = draw.rng
     shape, dtype = random_shape(rng), pick(rng, DTYPES)
     (a, dense_a), (b, dense_b) = (draw.tensor(shape, dtype) for _ in range(2))
-    a, b = (each.convert("csf") if each.format.is_strided else each for each in (a, b))
+    a, b = (each if each.format.is_sparse else each.convert("csf") for each in (a, b))
     if dtype == "bool" or rng.random() < 0.5:
         assert_stores(a + b, dense_a + dense_b)
     else:

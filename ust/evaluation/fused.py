@@ -156,7 +156,7 @@ class _Native:
             own = library_of(each)
             layouts.append(own.layout(each))  # type: ignore[arg-type]
             memories.append(own.memory(each))
-        key = tuple(layouts)
+        key: Any = tuple(layouts)
         bound = self.programs.get(key, views) or self.programs.add(
             key, views, self._bind(held, library)
         )
