@@ -103,7 +103,7 @@ def adjoints(
 
 def _dependents(root: _Node, operand: str) -> list[_Node]:
     """The inexact nodes that vary with an operand, children first."""
-    order = []
+    order: list[_Node] = []
 
     @cache
     def visit(node: _Node) -> bool:

@@ -17,7 +17,9 @@ from ust.codegen.expression import (
     Typed,
     accesses,
     nodes,
+    rename,
     substitute,
+    transform,
 )
 from ust.codegen.slopes import compared, only, op
 from ust.formats.axes import Dimension
@@ -98,6 +100,7 @@ def _contribution(
         for each in _subscripted(source)
         for axis, index in enumerate(each.indices)
     }
+    value = _unshadowed(value, axes)
     spare = _unused("d", set(map(str, axes)))
     indices = list(access.indices)
     for axis, index in enumerate(access.indices):
@@ -112,6 +115,23 @@ def _contribution(
         varying = tuple(index if index in value.free else ORIGIN for index in indices)
         formula = Formula(value, varying, dtype, as_format("dense", len(indices)))
     return _measured(formula, axes, {each.operand for each in _subscripted(source)})
+
+
+def _unshadowed(value: Expression, axes: dict[Dimension, tuple[str, int]]) -> Expression:
+    """An adjoint reads a reduction under the very index that it binds. New names join `axes`."""
+
+    def renamed(node: Expression) -> Expression:
+        if not isinstance(node, Reduce):
+            return node
+        size = sum(isinstance(each, Reduce) for each in nodes(node))  # which grows outwards
+        names = {
+            index: Dimension(next(_unused(f"{index}_{size}_", taken))) for index in node.indices
+        }
+        axes.update({new: axes[old] for old, new in names.items()})
+        return rename(node, names)
+
+    taken = set(map(str, axes))
+    return transform(value, renamed)
 
 
 def _measured(

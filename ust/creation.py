@@ -1,20 +1,23 @@
 """Ways to make a tensor."""
 
+import math
 from collections.abc import Iterable, Mapping
-from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from numbers import Number
 from typing import Any
 
 from ust.formats.devices import device_of
-from ust.formats.dtypes import Array
+from ust.formats.dtypes import Array, DType
 from ust.formats.format import TensorFormat, as_format
 from ust.formats.validation import checked_shape, validated, whole_root
 from ust.planner.coding import inspected
 
+from .gradients import paused, wanted
 from .interop import View, library_of, view_of
 from .interop.numpy_arrays import NumPy
 from .interop.transfers import common_device
+from .interop.view import Origin
 from .products import as_dtype
 from .tensor import Tensor
 
@@ -34,7 +37,8 @@ def asarray(
         tensor._view.shared and not isinstance(array, list | tuple | Number)
     )
     if not shared:  # keep the copy that has just been made, which nothing else can change
-        tensor = Tensor(View.of(tensor._view.storage, tensor._view.library))
+        view = tensor._view
+        tensor = Tensor(replace(View.of(view.storage, view.library), origin=view.origin))
     if shared and format is None and dtype is None and not copy:
         return tensor
     own, own_type = tensor.format, tensor.dtype
@@ -46,11 +50,17 @@ def asarray(
     if copy is False:
         cause = "its arrays cannot be shared as they are" if same else f"it is {own}, {own_type}"
         raise ValueError(f"copy=False, but the array needs a copy: {cause}")
-    if same:
-        return deepcopy(tensor)
-    if target == own and all(part.is_unique for part in own.parts):
-        return tensor._cast(dtype)
+    if same or (target == own and all(part.is_unique for part in own.parts)):
+        if wanted(tensor):
+            return tensor.with_values(_cast(tensor.values(), dtype))
+        return tensor._copied() if same else tensor._cast(dtype)
     return tensor.convert(target if format is not None else own.canonical, dtype)
+
+
+def _cast(values: Any, dtype: DType) -> Any:
+    from .interop.torch_dense import torch_type
+
+    return values.to(torch_type(dtype), copy=True)
 
 
 def from_coords(
@@ -80,7 +90,8 @@ def from_coords(
     with library.working():
         levels = [whole_root(rows[0]), *({"crd": row} for row in rows[1:])]
         storage = validated(as_format("coo", len(shape)), shape, levels, entries)
-    return Tensor(View.of(storage, library)).convert(format, dtype)
+    view = replace(View.of(storage, library), origin=Origin(values) if wanted(values) else None)
+    return Tensor(view).convert(format, dtype)
 
 
 def from_levels(
@@ -131,6 +142,8 @@ def _view(
     if not movable:
         return view
 
+    origin = view_of(val).origin
+
     def pin() -> None:
         for each in movable:
             each.pin()
@@ -140,13 +153,25 @@ def _view(
         unchanged=lambda: all(each.unchanged() for each in (*movable, view)),
         renew=lambda: _view(format, shape, levels, val),
         pin=pin,
+        origin=origin and Origin(val, partial(_used, view.storage.val.shape)),
+    )
+
+
+def _used(shape: tuple[int, ...], val: Any) -> Any:
+    """What validation keeps of `val`, which may be flat, or have room to spare."""
+    if val.shape == shape:
+        return val
+    return (
+        val[: math.prod(shape)].reshape(shape) if val.ndim == 1 else val[tuple(map(slice, shape))]
     )
 
 
 def _kept(values: Any) -> Any:
     """`values` as an array of its library, so that a list is read only once."""
-    return library_of(values).native(values)
+    return values if hasattr(values, "requires_grad") else library_of(values).native(values)
 
 
 def _array(values: Any) -> Array:
-    return library_of(values).array(_kept(values))
+    library = library_of(values)
+    with paused():
+        return library.array(library.native(values))

@@ -25,7 +25,7 @@ def flatten(tensor: Tensor) -> State:
         header, arrays = _nested(
             parts=tensor.parts,
             selections=tensor._selections,
-            mirrors=[*filter(None, [tensor._mirror])],
+            mirrors=tensor._mirrors,
         )
         return header | {"hints": tensor.hints._asdict(), "report": tensor.report.to_json()}, arrays
     if isinstance(tensor, Sum):

@@ -6,12 +6,14 @@ import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
+from importlib import import_module
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
+from ust.formats.devices import module_of
 from ust.formats.dtypes import DType
 from ust.formats.format import TensorFormat
 from ust.formats.storage import Storage
@@ -19,7 +21,7 @@ from ust.formats.validation import readable
 from ust.planner import splitting
 
 from . import binding, dense_products, gpu_products, operations, products
-from .gradients import wanted
+from .gradients import copied, wanted
 from .interop import Library, View, library_of
 from .interop import values as given_values
 from .products import Options
@@ -54,13 +56,22 @@ class Sum(Tensor):
     def requires_grad(self) -> bool:
         return any(part.requires_grad for part in self._parts)
 
-    def with_values(self, values: Any) -> Tensor:
-        """The same parts over other values, which are shared: flat, one part after another."""
-        given = given_values.checked(values, self._view.storage, (self.nse,))
+    def values(self) -> Any:
+        """Those of one part after another, flat. It is a copy."""
+        if self._view.origin is not None:
+            return import_module("torch").cat([part.values().reshape(-1) for part in self._parts])
+        flat = [storage.val.reshape(-1) for storage in self._storages()]
+        with self._view.library.working():
+            return self._view.library.adopt(module_of(flat[0]).concatenate(flat))
+
+    def _value_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return ((self.nse,),)
+
+    def _over(self, values: View) -> Tensor:
         ends = pairwise(accumulate((part.nse for part in self._parts), initial=0))
         return Sum(
             [
-                Tensor(given_values.revalued(part._current(), given, slice(*window)))
+                Tensor(given_values.revalued(part._current(), values, slice(*window)))
                 for part, window in zip(self._parts, ends)
             ]
         )
@@ -174,10 +185,11 @@ class Sum(Tensor):
 
 
 def split(tensor: Tensor, format: TensorFormat, dtype: Any) -> Sum:
-    listed = tensor.convert("coo", dtype)._current()
-    with listed.library.working():
+    listed = tensor.convert("coo", dtype)
+    view = listed._current()
+    with view.library.working():
         pieces = [
-            Tensor(View.of(each, listed.library))
-            for each in splitting.split(listed.storage, format)
+            copied(listed, listed.dtype, partial(Tensor, View.of(each, view.library)))
+            for each in splitting.split(view.storage, format)
         ]
     return Sum([piece.convert(part) for piece, part in zip(pieces, format.parts)])

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,8 +20,9 @@ from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import Storage
 from ust.planner import conversion
 
+from . import gradients
 from .gradients import wanted
-from .interop import View
+from .interop import View, is_sparse
 from .interop import values as given_values
 from .interop.transfers import as_device, moved
 from .methods import Algebra
@@ -65,6 +67,19 @@ class Tensor(Algebra):
     def _cast(self, dtype: DType) -> Tensor:
         """A copy with the same slots, and values of another type."""
         return Tensor(self._current().derive(lambda storage: storage.copy().astype(dtype)))
+
+    def _leaf(self) -> torch.Tensor | None:
+        """The parameter that `with_values` would make this tensor from, if there is one."""
+        origin = self._view.origin
+        if origin is None or not (origin.tensor.requires_grad and origin.tensor.is_leaf):
+            return None
+        fits = not is_sparse(origin.tensor) and origin.tensor.shape in self._value_shapes()
+        return origin.tensor if fits else None
+
+    def _value_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Those that `with_values` takes."""
+        val = self._current().storage.val
+        return val.shape, (val.size,)
 
     def _mapped(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """A tensor like this one, with a function applied to each ordinary tensor in it."""
@@ -119,12 +134,24 @@ class Tensor(Algebra):
         origin = self._view.origin
         return origin is not None and origin.tensor.requires_grad
 
+    def values(self) -> Any:
+        """`val` as an array of the tensor's own library. Gradients pass through torch's."""
+        view = self._current()
+        if view.origin is not None:
+            return view.origin.values()
+        with view.library.working():
+            return view.library.adopt(self.val)
+
     def with_values(self, values: Any) -> Tensor:
         """The same pattern over other values, flat or in the shape of `val`. Both are shared."""
-        view = self._current()
-        val = view.storage.val
-        given = given_values.checked(values, view.storage, val.shape, (val.size,))
-        return Tensor(given_values.revalued(view, given))
+        return self._over(given_values.checked(values, self._view.storage, self._value_shapes()))
+
+    def _over(self, values: View) -> Tensor:
+        return Tensor(given_values.revalued(self._current(), values))
+
+    def detach(self) -> Tensor:
+        """The same pattern and values, shared, through which no gradient passes."""
+        return self.with_values(self.values().detach()) if self.requires_grad else self
 
     def pos(self, level: int) -> Array:
         """The `pos` array of a level, shared and read-only."""
@@ -182,14 +209,16 @@ class Tensor(Algebra):
         if len(target.parts) > 1:
             return import_module("ust.sums").split(self, target, dtype)
         dtype = self.dtype if dtype is None else as_dtype(dtype)
-        return Tensor(self._current().derive(lambda each: conversion.convert(each, target, dtype)))
+        convert = partial(conversion.convert, target=target, dtype=dtype)
+        return gradients.copied(self, dtype, lambda: Tensor(self._current().derive(convert)))
 
     def to(self, device: Any) -> Tensor:
         """The tensor on "cpu", "cuda" or "cuda:1": itself if it is there, and else a copy."""
         device = as_device(device)
         if device_name(device) == self.device:
             return self
-        return self._mapped(lambda part: Tensor(moved(part._current(), device)))
+        there = self._mapped(lambda part: Tensor(moved(part._current(), device)))
+        return there.with_values(self.values().to(there.device)) if wanted(self) else there
 
     def to_numpy(self) -> Array:
         """A dense array on the host, shared if the tensor is one already."""
@@ -218,8 +247,11 @@ class Tensor(Algebra):
         """A torch tensor on the same device, that shares all or none of this tensor's arrays."""
         from .interop.torch_tensors import export
 
+        tensor = self._sparse_or_strided()
+        if wanted(tensor) and tensor.format.is_strided:
+            return import_module("ust.gradients.carriers").strided(tensor._current())
         with self._view.library.working():
-            return export(self._sparse_or_strided()._lent())
+            return gradients.copied(tensor, self.dtype, lambda: export(tensor._lent()))
 
     def to_nvmath(self) -> Any:
         """An nvmath-python tensor on the same device, that shares all of the arrays or none."""
@@ -260,12 +292,21 @@ class Tensor(Algebra):
     def __reduce__(self) -> tuple[Any, ...]:
         from .state import flatten, unflatten
 
-        return unflatten, flatten(self)
+        with gradients.paused():
+            if (leaf := self._leaf()) is None:
+                return unflatten, flatten(self)
+            return _with_parameter, (flatten(self), leaf)
 
     def __copy__(self) -> Tensor:
         return self._mapped(lambda part: Tensor(part._current()))
 
-    def __deepcopy__(self, memo: object) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """In the copy of a module, a tensor over a parameter follows that parameter's copy."""
+        if (leaf := self._leaf()) is not None:
+            return self.with_values(deepcopy(leaf, memo))
+        return self._copied()
+
+    def _copied(self) -> Tensor:
         return self._mapped(lambda part: Tensor(part._current().derive(Storage.copy)))
 
     def __repr__(self) -> str:
@@ -276,6 +317,13 @@ class Tensor(Algebra):
             f"{self.nse:,} stored values{share} in {self.nbytes:,} bytes"
         )
         return "\n  ".join([head, *(line for each in self._storages() for line in _listing(each))])
+
+
+def _with_parameter(state: Any, parameter: torch.Tensor) -> Tensor:
+    """Pickles name this function."""
+    from .state import unflatten
+
+    return unflatten(*state).to(parameter.device).with_values(parameter)
 
 
 def _listing(storage: Storage) -> Iterator[str]:

@@ -18,7 +18,7 @@ from .library import Library
 
 
 @cache
-def _torch_type(dtype: DType) -> torch.dtype:
+def torch_type(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
@@ -38,7 +38,7 @@ def library(device: Device) -> "Torch":
 def check_gradient(tensor: torch.Tensor) -> None:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
-            "the tensor requires a gradient, which ust does not compute; "
+            "the tensor requires a gradient, which this call does not record; "
             "pass `tensor.detach()`, or call under `torch.no_grad()`"
         )
 
@@ -50,7 +50,7 @@ def parallel_for() -> int:
 
 
 @cache
-def _as_numpy(dtype: torch.dtype) -> DType:
+def as_numpy(dtype: torch.dtype) -> DType:
     try:
         return value_type(str(dtype).removeprefix("torch."))
     except TypeError:
@@ -93,8 +93,8 @@ class Torch:
 
     def array(self, native: torch.Tensor) -> Array:
         if not native.numel():
-            return np.empty(native.shape, _as_numpy(native.dtype))
-        return np.asarray(_Memory(native)).view(_as_numpy(native.dtype))
+            return np.empty(native.shape, as_numpy(native.dtype))
+        return np.asarray(_Memory(native)).view(as_numpy(native.dtype))
 
     def pin(self, native: torch.Tensor) -> None:
         """Stop the tensor's memory from being resized, as `Tensor.numpy()` does."""
@@ -108,13 +108,13 @@ class Torch:
 
     def allocator(self, layout: Array) -> Callable[[], torch.Tensor]:
         place = torch.device(device_name(self.device))
-        return partial(torch.empty, layout.shape, dtype=_torch_type(layout.dtype), device=place)
+        return partial(torch.empty, layout.shape, dtype=torch_type(layout.dtype), device=place)
 
     def promote(self, left: DType, right: DType | complex) -> DType:
         like = partial(torch.empty, 1, device="cpu")
-        other = like(dtype=_torch_type(right)) if isinstance(right, np.dtype) else right
-        promoted = torch.result_type(like(dtype=_torch_type(left)), other)
-        return _as_numpy(torch.complex64 if promoted == torch.complex32 else promoted)
+        other = like(dtype=torch_type(right)) if isinstance(right, np.dtype) else right
+        promoted = torch.result_type(like(dtype=torch_type(left)), other)
+        return as_numpy(torch.complex64 if promoted == torch.complex32 else promoted)
 
     def writable(self, out: torch.Tensor) -> bool:
         if out.layout != torch.strided:
@@ -149,7 +149,7 @@ class TorchOnGpu(Torch):
         nbytes = reach + native.element_size() if native.numel() else 0
         memory = cuda.UnownedMemory(native.data_ptr(), nbytes, native, self.device)
         start = cuda.MemoryPointer(memory, 0)
-        return cupy().ndarray(tuple(native.shape), _as_numpy(native.dtype), start, strides)
+        return cupy().ndarray(tuple(native.shape), as_numpy(native.dtype), start, strides)
 
     def pin(self, native: torch.Tensor) -> None:
         """torch has no such switch for a GPU's memory."""

@@ -1,6 +1,8 @@
 """torch's tensors of every layout as views, and back."""
 
 from collections.abc import Hashable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +26,7 @@ _BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
 
 def view(tensor: torch.Tensor) -> View:
     owner, stamp = library_of(tensor), _stamp(tensor)
-    parts = _parts(tensor.detach() if tensor.requires_grad else tensor)
+    parts = _parts(tensor)
     plain = [owner.native(part) for part in parts]
     with owner.working():
         *indices, values = map(owner.array, plain)
@@ -40,13 +42,14 @@ def view(tensor: torch.Tensor) -> View:
         for part in plain:
             owner.pin(part)
 
+    origin = Origin(tensor) if tensor.layout == torch.strided else Origin(tensor, _values)
     unchanged = (lambda: _stamp(tensor) == stamp) if shared else never
-    return View(storage, owner, unchanged, lambda: view(tensor), shared, pin, origin=Origin(tensor))
+    return View(storage, owner, unchanged, lambda: view(tensor), shared, pin, origin=origin)
 
 
 def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The index tensors, then the values."""
-    layout = tensor.layout
+    layout, tensor = tensor.layout, tensor.detach() if tensor.requires_grad else tensor
     if layout == torch.strided:
         return [tensor]
     if layout == torch.sparse_coo:
@@ -56,6 +59,32 @@ def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     raise TypeError(f"the layout {layout} is not supported; call `.to_dense()`")
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a sparse tensor, differentiably."""
+    if tensor.is_sparse and not tensor.sparse_dim():
+        return tensor.to_dense()
+    if tensor.is_sparse and not tensor.is_coalesced():
+        return _UncoalescedValues.apply(tensor)  # type: ignore[no-untyped-call]
+    return tensor.values()
+
+
+class _UncoalescedValues(torch.autograd.Function):
+    """Each duplicate has the gradient of its coordinates, which torch would add up."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.indices, ctx.shape = tensor._indices(), tensor.shape
+        return tensor._values().detach()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: torch.Tensor) -> torch.Tensor:
+        sparse = partial(torch.sparse_coo_tensor, size=ctx.shape, check_invariants=False)
+        total, count = (
+            sparse(ctx.indices, each).coalesce() for each in (cotangent, torch.ones_like(cotangent))
+        )
+        return sparse(total.indices(), total.values() / count.values(), is_coalesced=True)
 
 
 def _stamp(tensor: torch.Tensor) -> Hashable:

@@ -12,7 +12,7 @@ from .transfers import common_device
 from .view import Origin, View
 
 
-def checked(values: Any, like: Storage, *shapes: tuple[int, ...]) -> View:
+def checked(values: Any, like: Storage, shapes: tuple[tuple[int, ...], ...]) -> View:
     """A view of a dense array on the device of `like`, in one of these shapes."""
     if is_sparse(values):
         raise TypeError("the values must be a dense array, with an element for each stored value")

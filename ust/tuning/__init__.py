@@ -6,8 +6,9 @@ from typing import Any
 from ust.formats.devices import module_of
 from ust.formats.format import TensorFormat, as_format
 
+from .. import gradients
 from ..creation import asarray
-from ..interop import library_of
+from ..interop import library_of, view_of
 from ..notation import matmul_indices
 from ..operations import sparse_factor
 from ..tensor import Tensor
@@ -32,6 +33,13 @@ def tune(
     is in seconds, compiles apart; with `math.inf`, every candidate is timed.
     """
     tensor = asarray(a)
+    if gradients.wanted(tensor, x):
+        with gradients.paused():
+            tuned = tune(tensor.detach(), x, formats, transpose, budget)
+        if not tensor.requires_grad:
+            return tuned
+        values = tensor.values()
+        return tuned._over(view_of(values if values.ndim == 1 else values.reshape(-1)))
     if not tensor.format.parts[0].is_sparse and len(tensor.parts) == 1:
         raise TypeError('tune takes a sparse tensor; make one with `ust.asarray(a, "csr")`')
     if not budget >= 0:

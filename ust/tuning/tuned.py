@@ -87,7 +87,7 @@ class Tuned(Sum):
             if not np.can_cast(next(kinds), next(kinds), "same_kind"):
                 raise TypeError(f"the tensor holds {self.dtype}; cast the {array.dtype} values")
             array = array.astype(self.dtype, copy=False)
-            owners = [self, *filter(None, [self._mirror])]
+            owners = [self, *self._mirrors]
             if any(
                 module_of(array).may_share_memory(array, part._own().val)
                 for each in owners
@@ -98,34 +98,48 @@ class Tuned(Sum):
                 for part, selection in zip(each.parts, each._selections):
                     operations.matmul(selection, _reals(array), _reals(part._own().val.reshape(-1)))
 
-    def with_values(self, values: Any) -> Tuned:
-        """The same layout over values in the original's order, gathered afresh for each use."""
-        count = self._selections[0].shape[1]
-        given = given_values.checked(values, self._view.storage, (count,))
+    def values(self) -> Any:
+        """In the original's order, as `set_values` and `with_values` take them."""
+        from .numbering import Numbering
+
+        if self._view.origin is not None:
+            return self._view.origin.tensor
+        with self._view.library.working():
+            return self._view.library.adopt(Numbering(self).values)
+
+    def _value_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return ((self._selections[0].shape[1],),)
+
+    def _over(self, values: View) -> Tuned:
         parts = [
-            Tensor(_gathered(part._current().bare(), selection, given))
+            Tensor(_gathered(part._current().bare(), selection, values))
             for part, selection in zip(self._parts, self._selections)
         ]
-        mirror = self._mirror and self._mirror.with_values(values)
+        mirror = self._mirrored(lambda mirror: mirror._over(values))
         return Tuned(parts, self._selections, self.hints, self.report, mirror)
 
     def _whole(self) -> Tensor:
         return reduce(operator.add, map(_entries, self.parts, self._selections))
 
+    @property
+    def _mirrors(self) -> list[Tuned]:
+        return [] if self._mirror is None else [self._mirror]
+
+    def _mirrored(self, function: Callable[[Tuned], Tuned]) -> Tuned | None:
+        return None if self._mirror is None else function(self._mirror)
+
     def _has_hidden_fill(self) -> bool:
         return self._hidden
 
-    def _mapped(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+    def _mapped(self, function: Callable[[Tensor], Tensor]) -> Tuned:
         parts, selections = (list(map(function, each)) for each in (self.parts, self._selections))
-        mirror = self._mirror and self._mirror._mapped(function)
-        assert mirror is None or isinstance(mirror, Tuned)
+        mirror = self._mirrored(lambda each: each._mapped(function))
         return Tuned(parts, selections, self.hints, self.report, mirror)
 
     def _cast(self, dtype: DType) -> Tuned:
-        parts, mirror = [part._cast(dtype) for part in self.parts], self._mirror
-        return Tuned(
-            parts, self._selections, self.hints, self.report, mirror and mirror._cast(dtype)
-        )
+        parts = [part._cast(dtype) for part in self.parts]
+        mirror = self._mirrored(lambda each: each._cast(dtype))
+        return Tuned(parts, self._selections, self.hints, self.report, mirror)
 
     def _serving(self, on_left: bool) -> Sum:
         if self._mirror is None or on_left:
@@ -169,11 +183,14 @@ def _check_selections(
     found = [(each.shape[0], each.format.canonical) for each in selections]
     if found != [(part.nse, as_format("csr", 2)) for part in parts]:
         raise ValueError("a tuned tensor needs a CSR selection with a row for each of its slots")
-    every = [*selections, *(mirror._selections if mirror else ())]
+    every = [*selections, *(() if mirror is None else mirror._selections)]
     sources = {(each.shape[1], each.device, each.dtype) for each in every}
     if len(sources) != 1 or every[0].dtype != BOOL:
         raise ValueError("the selections must be boolean, and select from the same values")
-    if mirror and (mirror.shape[::-1], mirror.dtype) != (parts[0].shape, parts[0].dtype):
+    if mirror is not None and (mirror.shape[::-1], mirror.dtype) != (
+        parts[0].shape,
+        parts[0].dtype,
+    ):
         raise ValueError("the transposed copy must have the transposed shape and the same type")
 
 
