@@ -13,6 +13,7 @@ from pathlib import Path
 
 import assembly
 import click
+import graphs
 import inputs
 import operations
 import peers
@@ -46,6 +47,7 @@ SUITES = {
     "tuned-large": tuning.large,
     "choice": tuning.choice,
     "encode": tuning.encode,
+    "gcn": graphs.gcn,
 }
 LIBRARIES = ("ust", "llvmlite", "numpy", "scipy", "torch", "mkl")
 
