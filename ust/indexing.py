@@ -13,7 +13,7 @@ from ust.formats.dtypes import Array
 
 from . import selection, slicing
 from .creation import asarray
-from .structure import as_native, nonzero, reshape
+from .structure import Shape, as_native, nonzero, reshape
 from .tensor import Tensor
 
 # What is taken along one axis. None adds an axis.
@@ -23,15 +23,16 @@ Item: TypeAlias = int | range | Array | None
 def index(x: Tensor, key: Any) -> Any:
     if x._view.storage.format.is_strided:
         return as_native(x)[key]
-    items = _items(key if isinstance(key, tuple) else (key,), x.shape)
+    key, shape = key if isinstance(key, tuple) else (key,), x.shape
+    if len(key) == len(shape) and all(type(i) is int and 0 <= i < n for i, n in zip(key, shape)):
+        return selection.element(x, key)  # which loops do, so it skips the rest
+    items = _items(key, shape)
     along = [item for item in items if item is not None]
     arrays = {axis: item for axis, item in enumerate(along) if isinstance(item, np.ndarray)}
-    if all(isinstance(item, int) for item in items):
-        return selection.element(x, along)
     if not arrays:
         result = slicing.window(x, along)
         return result if len(along) == len(items) else _shaped(result, _shape(items))
-    picked = _picked(x, along, arrays)
+    picked, points = _picked(x, along, arrays)
     advanced = [n for n, item in enumerate(items) if isinstance(item, int | np.ndarray)]
     # NumPy puts the axes of index arrays in their place, unless something stands between them.
     first = advanced[0] if advanced[-1] - advanced[0] < len(advanced) else 0
@@ -41,11 +42,11 @@ def index(x: Tensor, key: Any) -> Any:
         width = picked.ndim - sum(isinstance(item, range) for item in along)
         moved = range(lead, lead + width)
         picked = picked.transpose(*moved, *range(lead), *range(moved.stop, picked.ndim))
-    return _shaped(picked, (*before, *_broadcast_shape(arrays), *after))
+    return _shaped(picked, (*before, *points, *after))
 
 
-def _picked(x: Tensor, along: Sequence[Any], arrays: dict[int, Array]) -> Any:
-    """The axes of the index arrays stand where the first one does, flattened unless they cross."""
+def _picked(x: Tensor, along: Sequence[Any], arrays: dict[int, Array]) -> tuple[Any, Shape]:
+    """With the shape of the index arrays. Its axes, flat unless they cross, replace the first's."""
     whole = [range(x.shape[axis]) if axis in arrays else item for axis, item in enumerate(along)]
     if whole != list(map(range, x.shape)):
         x = slicing.window(x, whole)
@@ -59,15 +60,15 @@ def _picked(x: Tensor, along: Sequence[Any], arrays: dict[int, Array]) -> Any:
     if crosses and axes[-1] - axes[0] < len(axes):  # as after `numpy.ix_`, and for one vector
         for axis, each in zip(axes, arrays.values()):
             x = selection.take(x, each.ravel(), axis)
-        return x
-    flat = [np.broadcast_to(each, shape).ravel() for each in arrays.values()]
-    return selection.gather(x, axes, flat, dense=len(axes) == x.ndim)
+        return x, shape
+    flat = [each.ravel() for each in np.broadcast_arrays(*arrays.values())]
+    return selection.gather(x, axes, flat, dense=len(axes) == x.ndim), shape
 
 
 def _broadcast_shape(arrays: dict[int, Array]) -> tuple[int, ...]:
     shapes = [each.shape for each in arrays.values()]
     try:
-        return np.broadcast_shapes(*shapes)
+        return shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
     except ValueError:
         raise IndexError(f"index arrays of shapes {shapes} do not broadcast together") from None
 

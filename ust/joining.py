@@ -22,10 +22,14 @@ from ust.planner.formula import Placement
 from . import calls, functions, selection
 from .creation import asarray
 from .gradients import wanted
+from .interop import View
 from .interop.transfers import common_device
 from .structure import Numbers, moving, reshape
 from .tensor import Tensor
 from .tracing import library_for
+
+# Matrices with a segment of entries for each row, and for each column.
+_SEGMENTED = (as_format("csr", 2), as_format("csc", 2))
 
 
 def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, format: Any = None) -> Any:
@@ -33,17 +37,19 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, format: Any = No
     given = list(arrays)
     if not given:
         raise ValueError("concatenate needs at least one array")
-    tensors = [asarray(each if axis is not None else reshape(each, -1)) for each in given]
-    axis = normalize_axis_index(axis or 0, tensors[0].ndim)
-    shapes = [each.shape for each in tensors]
+    tensors = [_sparse(each if axis is not None else reshape(each, -1)) for each in given]
+    storages = [each.parts[0]._current().storage for each in tensors]
+    shapes = [each.shape for each in storages]
+    axis = normalize_axis_index(axis or 0, len(shapes[0]))
     if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
         raise ValueError(f"the shapes {', '.join(map(str, shapes))} differ beside axis {axis}")
-    common_device(**{f"array {n}": each._view.storage.device for n, each in enumerate(tensors)})
-    dtype = reduce(library_for(given).promote, (each.dtype for each in tensors))
+    if len({each.device for each in storages}) > 1:
+        common_device(**{f"array {n}": each.device for n, each in enumerate(storages)})
+    dtype, *others = {each.val.dtype: None for each in storages}
+    dtype = reduce(library_for(given).promote, others, dtype) if others else dtype
     *starts, extent = accumulate((shape[axis] for shape in shapes), initial=0)
     shape = checked_shape((*shapes[0][:axis], extent, *shapes[0][axis + 1 :]))
-    tensors = [each.convert("coo") if each.format.is_strided else each for each in tensors]
-    if not wanted(*tensors) and (layout := _segmented(tensors[0].format)) is not None:
+    if not wanted(*tensors) and (layout := storages[0].format.canonical) in _SEGMENTED:
         result = _spliced([_in(each, layout) for each in tensors], axis, starts, shape, dtype)
     else:
         result = _sum([_moved(each, axis, at, shape, dtype) for each, at in zip(tensors, starts)])
@@ -64,40 +70,35 @@ def _sum(terms: Sequence[Tensor]) -> Any:
     return _sum(terms[:half]) + _sum(terms[half:]) if half else terms[0]
 
 
-def _segmented(format: TensorFormat) -> TensorFormat | None:
-    """The format, if it is a matrix's with a segment of entries for each row or for each column."""
-    layouts = (as_format(name, 2) for name in ("csr", "csc"))
-    return next((each for each in layouts if each == format.canonical), None)
+def _sparse(array: Any) -> Tensor:
+    x = array if isinstance(array, Tensor) else asarray(array)
+    return x.convert("coo") if x._view.storage.format.is_strided else x
 
 
-def _in(x: Tensor, layout: TensorFormat) -> Tensor:
-    return x if type(x) is Tensor and x.format.without_widths == layout else x.convert(layout)
+def _in(x: Tensor, layout: TensorFormat) -> View:
+    if type(x) is Tensor and (view := x._current()).storage.format.without_widths == layout:
+        return view
+    return x.convert(layout)._current()
 
 
 def _spliced(
-    tensors: Sequence[Tensor],
-    axis: int,
-    starts: Sequence[int],
-    shape: tuple[int, ...],
-    dtype: DType,
+    views: Sequence[View], axis: int, starts: Sequence[int], shape: tuple[int, ...], dtype: DType
 ) -> Tensor:
     """Segments are copied whole. Along their own axis, they are then dealt out in turn."""
-    view, root = tensors[0]._current(), selection.root_axis(tensors[0])
-    assert root is not None
-    storages = [each._current().storage for each in tensors]
-    shifts, width = [0] * len(tensors) if axis == root else starts, shape[1 - root]
-    stacked = Tensor(view.derive(lambda _: _stacked(storages, shifts, root, width, dtype)))
+    storages = [each.storage for each in views]
+    root = _SEGMENTED.index(layout := storages[0].format.canonical)
+    shifts, width = [0] * len(views) if axis == root else starts, shape[1 - root]
+    stacked = Tensor(views[0].derive(lambda _: _stacked(storages, shifts, root, width, dtype)))
     if axis == root:
         return stacked
-    turns = np.arange(stacked.shape[root]).reshape(len(tensors), -1).T.ravel()
-    dealt = _in(selection.take(stacked, turns, root), stacked.format)._current()
+    turns = np.arange(stacked.shape[root]).reshape(len(views), -1).T.ravel()
 
     def merged(storage: Storage) -> Storage:
         level = storage.indices[1]
-        arrays = {**level, "pos": level["pos"][:: len(tensors)].copy()}
+        arrays = {**level, "pos": level["pos"][:: len(views)].copy()}
         return Storage(storage.format, shape, ({}, arrays), storage.val)
 
-    return Tensor(dealt.derive(merged))
+    return Tensor(_in(selection.take(stacked, turns, root), layout).derive(merged))
 
 
 def _stacked(
@@ -107,7 +108,8 @@ def _stacked(
     module = module_of(storages[0].val)
     count, total = sum(each.shape[root] for each in storages), sum(len(x.val) for x in storages)
     index_type = narrowest_index_type(0, max(total + 1, width), 32)
-    pos, crd = module.zeros(count + 1, index_type), module.empty(total, index_type)
+    pos, crd = module.empty(count + 1, index_type), module.empty(total, index_type)
+    pos[0] = 0
     val, segment, start = module.empty(total, dtype), 1, 0
     for each, shift in zip(storages, shifts):
         own, stop, after = each.indices[1], start + len(each.val), segment + each.shape[root]
@@ -120,6 +122,7 @@ def _stacked(
 
 
 def _shift(source: Any, by: int, target: Any) -> None:
-    target[...] = source
     if by:
-        target += by
+        module_of(target).add(source, by, out=target, dtype=target.dtype, casting="unsafe")
+    else:
+        target[...] = source

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -61,45 +62,39 @@ def element(x: Tensor, point: Sequence[Any]) -> Any:
 
 
 def _looked_up(storage: Storage, point: Sequence[int]) -> Any:
-    format = storage.format
+    format, val = storage.format, storage.val
     at = dict(zip(format.dimensions, point))
     coordinates = [axis.at(at) for axis in format.axes]
-    runs = [(0, 1)]  # of the positions that match so far
-    for k, level in enumerate(format.levels[: format.tail]):
-        view, coordinate = storage.view(k), coordinates[k]
-        if level.full:
-            found = [level.locate(view, p, coordinate) for run in runs for p in range(*run)]
-            runs = [(p, p + 1) for p in found]
-            continue
-        children = [(int(level.first(view, a)), int(level.first(view, b))) for a, b in runs]
-        runs = []
-        for start, stop in children:
-            stored = level.coordinate(view, slice(start, stop))
-            if k < format.sorted_levels:
-                key = _as_key(coordinate, stored.dtype)
-                ends = (0, 0) if key is None else map(stored.searchsorted, [key] * 2, _SIDES)
-                runs.append(tuple(start + int(end) for end in ends))  # type: ignore[arg-type]
-            else:
-                runs += [
-                    (p, p + 1) for p in (np.flatnonzero(stored == coordinate) + start).tolist()
-                ]
-    val = storage.val
-    within = [at - origin for at, (origin, _) in zip(coordinates, storage.bounds)][format.tail :]
-    if any(at >= size for at, size in zip(within, val.shape[1:])):  # a diagonal may end early
-        runs = []
-    values = [val[(p, *within)] for run in runs for p in range(*run)]
-    return values[0] if len(values) == 1 else np.array(values, val.dtype).sum(dtype=val.dtype)
+    positions: Sequence[int] = [0]
+    for k in range(format.tail):
+        positions = _matching(storage, k, positions, coordinates[k])
+    tail = range(format.tail, len(coordinates))
+    within = [coordinates[k] - storage.bounds[k][0] for k in tail]
+    if within and within[-1] >= val.shape[-1]:  # a diagonal may end early
+        positions = []
+    if len(positions) == 1:
+        return val[(positions[0], *within)]
+    return sum((val[(p, *within)] for p in positions), val.dtype.type(0))
 
 
-_SIDES = ("left", "right")
-
-
-def _as_key(coordinate: int, dtype: DType) -> Any:
-    """In the array's own type, or NumPy would convert the whole array to search it."""
-    try:
-        return dtype.type(coordinate)
-    except OverflowError:
-        return None
+def _matching(storage: Storage, k: int, parents: Sequence[int], coordinate: int) -> Sequence[int]:
+    """The positions of level `k` that have this coordinate, under any of these parents."""
+    level, view = storage.format.levels[k], storage.view(k)
+    if level.full:
+        return [level.locate(view, parent, coordinate) for parent in parents]
+    # A range of parents has one run of children, which is what makes COO quick.
+    is_run = isinstance(parents, range) and k < storage.format.sorted_levels
+    runs = [(parents[0], parents[-1] + 1)] if is_run and parents else [(p, p + 1) for p in parents]
+    found: list[Sequence[int]] = []
+    for first, last in runs:
+        start, stop = int(level.first(view, first)), int(level.first(view, last))
+        stored = level.coordinate(view, slice(start, stop))
+        if k < storage.format.sorted_levels:
+            low = bisect_left(stored := stored.data, coordinate)
+            found.append(range(start + low, start + bisect_right(stored, coordinate, low)))
+        else:
+            found.append((np.flatnonzero(stored == coordinate) + start).tolist())
+    return found[0] if len(found) == 1 else [position for each in found for position in each]
 
 
 def take(x: Tensor, coordinates: Array, axis: int) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -26,18 +26,19 @@ def window(x: Tensor, along: Sequence[Any]) -> Any:
     along = list(along)
     if all(isinstance(item, int) for item in along):
         return selection.element(x, along)
-    root = selection.root_axis(x)
-    if root is not None and along[root] != range(x.shape[root]):  # then the rest need not be read
+    root, whole = selection.root_axis(x), list(map(range, x.shape))
+    if root is not None and along[root] != whole[root]:  # then the rest need not be read
         item = along[root]
+        is_last = [*along[:root], whole[root], *along[root + 1 :]] == whole
         if (isinstance(item, int) or item.step == 1) and _cuts(x):
-            x = Tensor(x._current().derive(partial(_cut, item)))
+            x = Tensor(x._current().derive(partial(_cut, item, is_last)))
             along[root : root + 1] = [] if isinstance(item, int) else [range(len(item))]
         elif isinstance(item, int):
-            x, along[root] = selection.take(x, np.array([item]), root), 0
+            x, along[root], is_last = selection.take(x, np.array([item]), root), 0, False
         else:
             x = selection.take(x, np.arange(item.start, item.stop, item.step), root)
             along[root] = range(len(item))
-        if along == list(map(range, x.shape)):
+        if is_last:
             return x
     formula, numbers = _windowing(tuple(along), x.shape, x.dtype)
     return calls.evaluate(formula, {"A": x, **numbers})
@@ -55,20 +56,21 @@ def _has_plain_runs(format: TensorFormat) -> bool:
     return can_cut and is_simple and format == format.sorted and not format.has_fill
 
 
-def _cut(item: int | range, storage: Storage) -> Storage:
+def _cut(item: int | range, copies: bool, storage: Storage) -> Storage:
     format, root = storage.format, storage.format.dimensions.index(storage.format.axes[0])
     rows = range(item, item + 1) if isinstance(item, int) else item
     start, stop = (rows.start, rows.stop) if rows else (0, 0)
-    indices: list[dict[str, Any]] = []
+    indices: list[Mapping[str, Any]] = []
     for k, level in enumerate(format.levels[1:], 1):
         view = storage.view(k)
-        indices.append({name: each.copy() for name, each in level.cut(view, start, stop).items()})
+        indices.append(level.cut(view, start, stop))
         start, stop = int(level.first(view, start)), int(level.first(view, stop))
-    before, after = storage.shape[:root], storage.shape[root + 1 :]
-    val = storage.val[start:stop].copy()
+    before, after, val = storage.shape[:root], storage.shape[root + 1 :], storage.val[start:stop]
     if isinstance(item, int):
-        return Storage(_without_root(format), (*before, *after), tuple(indices), val)
-    return Storage(format, (*before, len(rows), *after), ({}, *indices), val)
+        part = Storage(_without_root(format), (*before, *after), tuple(indices), val)
+    else:
+        part = Storage(format, (*before, len(rows), *after), ({}, *indices), val)
+    return part.copy() if copies else part
 
 
 @lru_cache(maxsize=256)

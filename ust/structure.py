@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ust.codegen.expression import Access, Apply, Coordinate, Expression, Stored, joined, masked
+from ust.codegen.expression import Access, Apply, Coordinate, Expression, Stored, Typed, joined, masked
 from ust.codegen.tracing import elementwise, reductions
 from ust.codegen.tracing import structure as symbolic
 from ust.codegen.tracing.functions import mapped
 from ust.codegen.tracing.symbols import Symbol
 from ust.formats.axes import standard_dimensions
-from ust.formats.dtypes import DType
+from ust.formats.dtypes import BOOL, DType
 from ust.formats.format import as_format
 from ust.formats.validation import checked_shape
 from ust.planner.formula import Formula, Placement
@@ -42,7 +42,8 @@ def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
         return run(Call(elementwise.astype, (x,), (dtype,)))
     if not copy and dtype == x.dtype:
         return x
-    if type(x) is not Tensor or not x.format.is_sparse or not x.format.is_unique:
+    format = x._view.storage.format
+    if type(x) is not Tensor or not format.is_sparse or not x._current().storage.format.is_unique:
         return deepcopy(x) if dtype == x.dtype else asarray(x, dtype=dtype)
     view = x._current()
     with view.library.working(), np.errstate(invalid="ignore"):  # padding may hold anything
@@ -83,13 +84,20 @@ def count_entries(x: Tensor) -> int:
 def nonzero(x: Any) -> tuple[Any, ...]:
     """The coordinates of the nonzero entries in C order, as an array for each axis."""
     x = asarray(x)
-    view = (
-        x.convert("coo") if x.format.is_strided else eliminate_zeros(x, format="coo")
-    )._current()
+    if x.format.is_strided:
+        view = x.convert("coo")._current()
+    else:
+        view = calls.evaluate(_listing(x.shape, x.dtype), {"A": x})._current()
     with view.library.working():
-        return tuple(
-            view.library.adopt(each["crd"].astype(np.int64)) for each in view.storage.indices
-        )
+        return tuple(view.library.adopt(each["crd"]) for each in view.storage.indices)
+
+
+@lru_cache(maxsize=256)
+def _listing(shape: Shape, dtype: DType) -> Formula:
+    indices = standard_dimensions(len(shape))
+    in_place = Placement(tuple(map(Coordinate, indices)), shape, ordered=True)
+    is_nonzero = Typed(Access("A", indices), dtype)
+    return moving(len(shape), BOOL, in_place, [is_nonzero], as_format("coo", len(shape)))
 
 
 def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
