@@ -118,6 +118,14 @@ class Algebra(Operators):
         """A copy, by NumPy's rules. Single entries, and those at listed points, come back dense."""
         return ust.indexing.index(self, key)
 
+    def __bool__(self: Any) -> bool:
+        if any(extent != 1 for extent in self.shape):
+            raise ValueError(
+                f"the truth of a tensor of shape {self.shape} is ambiguous; "
+                "test `A.count_nonzero()`, or `(A != B).count_nonzero()` to compare two"
+            )
+        return bool(self.to_numpy())
+
     @property
     def nnz(self: Any) -> int:
         """The number of entries, as in SciPy: stored zeros count, and padding does not."""

@@ -90,7 +90,7 @@ def _matching(storage: Storage, k: int, parents: Sequence[int], coordinate: int)
         start, stop = int(level.first(view, first)), int(level.first(view, last))
         stored = level.coordinate(view, slice(start, stop))
         if k < storage.format.sorted_levels:
-            low = bisect_left(stored := stored.data, coordinate)
+            low = bisect_left(stored, coordinate)
             found.append(range(start + low, start + bisect_right(stored, coordinate, low)))
         else:
             found.append((np.flatnonzero(stored == coordinate) + start).tolist())

@@ -13,7 +13,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ust.codegen.expression import Access, Apply, Coordinate, Expression, Stored, Typed, joined, masked
+from ust.codegen.expression import (
+    Access,
+    Apply,
+    Coordinate,
+    Expression,
+    Stored,
+    Typed,
+    joined,
+    masked,
+)
 from ust.codegen.tracing import elementwise, reductions
 from ust.codegen.tracing import structure as symbolic
 from ust.codegen.tracing.functions import mapped
