@@ -26,7 +26,13 @@ from ust.codegen.lowering.appending import (
 from ust.codegen.lowering.finding import TABLE_ENTRY, table_name
 from ust.codegen.lowering.handover import RESULT, STAGED, lower_collection, lower_fill
 from ust.codegen.lowering.marks import LISTED, tier_size
-from ust.codegen.lowering.operands import Typing, bound_arguments, storage_arguments, window_names
+from ust.codegen.lowering.operands import (
+    Typing,
+    bound_arguments,
+    storage_arguments,
+    stride_name,
+    window_names,
+)
 from ust.codegen.stages import Place, Stage
 from ust.formats.devices import module_of
 from ust.formats.dtypes import INT64, Array, DType
@@ -78,6 +84,9 @@ class Appender(ABC):
             self.inputs.append(f"{name}_val")
             self.scalars |= scalars
         self.scalars |= bound_arguments(RESULT, bounds) | bound_arguments(STAGED, bounds)
+        strides = memory.layout((1, *self.block), step.dtype, range(1 + len(self.block))).strides
+        for axis, stride in enumerate(strides):
+            self.scalars[stride_name(f"{RESULT}_val", axis)] = stride // step.dtype.itemsize
         self._bound_axes(storages)
         self.outputs = [f"{RESULT}_{name}" for name in (f"pos{self.run.start}", *self.columns)]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
+from typing import Any
 
 from ust.codegen.cpu import launch
 from ust.codegen.expression import LEFT, RIGHT, Access, Assignment, Reduce, substitute
@@ -32,21 +33,21 @@ class CpuProgram(Program):
     def compile(self) -> Callable[..., None]:
         """A function of the inputs, each an array or an address."""
         stages = [step.stage for step in self.steps]
-        packing = self._prepare(stages)
+        packing, direct, places = self._prepare(stages), dict(enumerate(stages)), []
         for n, (access, pack) in enumerate(self.strategy.packed.items()):
-            name, packed = access.operand, f"{access.operand}_packed"
+            name, packed = access.operand, self._name("packed", access)
             if pack.optional and self._storages[name].type == self._storages[packed].type:
-                given, rest = (
-                    [(Place(name), self._storages[name].val)],
-                    stages[:n] + stages[n + 1 :],
-                )
-                direct = self._prepare(
-                    [staging.redirected(each, packed, given * each.tasks) for each in rest]
-                )
-                return _by_alignment(
-                    self.inputs.index(name), self.strategy.target.vector_bytes, direct, packing
-                )
-        return packing
+                given = [(Place(name), self._storages[name].val)]
+                direct = {
+                    m: staging.redirected(each, packed, given * each.tasks)
+                    for m, each in direct.items()
+                    if m != n
+                }
+                places.append(self.inputs.index(name))
+        if not places:
+            return packing
+        boundary = self.strategy.target.vector_bytes
+        return _by_alignment(places, boundary, self._prepare(list(direct.values())), packing)
 
     def _prepare(self, stages: list[Stage]) -> Callable[..., None]:
         nbytes, brief = self.scratch_bytes, is_brief(self.problem.work)
@@ -153,7 +154,14 @@ def _shifted(place: Place, array: Array, subscripts: Sequence[int]) -> Place:
 
 
 def _by_alignment(
-    n: int, boundary: int, aligned: Callable[..., None], otherwise: Callable[..., None]
+    places: list[int], boundary: int, aligned: Callable[..., None], otherwise: Callable[..., None]
 ) -> Callable[..., None]:
-    """One of two programs, by where input `n` starts."""
-    return lambda *inputs: (otherwise if memory.address(inputs[n]) % boundary else aligned)(*inputs)
+    """One of two programs, by where some of the inputs start."""
+
+    def run(*inputs: Any) -> None:
+        for n in places:
+            if memory.address(inputs[n]) % boundary:
+                return otherwise(*inputs)
+        return aligned(*inputs)
+
+    return run

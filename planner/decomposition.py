@@ -37,7 +37,7 @@ from .kernels import Kernels, Request
 from .ordering import Factor, contraction_order
 from .steps import Described, Step
 from .tensors import Tensors
-from .terms import Product, hoisted, without_idle_casts
+from .terms import Product, hoisted, with_bare_presence, without_idle_casts
 
 
 def decompose(
@@ -66,6 +66,7 @@ class _Decomposer:
             value = value.value  # storing rounds it
         value = without_idle_casts(value, accumulator_type(dtype), lambda each: tensors[each].dtype)
         value = substitute(value, {each: self._plain(each) for each in accesses(value)})
+        value = with_bare_presence(value)
         if formula.like is not None:
             return self._like(value, formula.like, dtype)
         indices = tuple(index for index in formula.indices if index != ORIGIN)
@@ -174,10 +175,16 @@ class _Decomposer:
 
     def _densified(self, value: Expression, dtype: DType, asked: bool) -> Expression:
         """An expression that is present everywhere, with its sparse parts written out."""
+        reductions = outer_reductions(value, dtype).items()
+        sparse = {each: t for each, t in reductions if not self.tensors.is_everywhere(each)}
+        value = substitute(value, {each: self._store(each, t) for each, t in sparse.items()})
+        return self._written_out(value, dtype, asked)
+
+    def _written_out(self, value: Expression, dtype: DType, asked: bool) -> Expression:
         if self.tensors.is_everywhere(value):
             if isinstance(value, Reduce):
                 return value
-            children = (self._densified(*each, asked) for each in typed_children(value, dtype))
+            children = (self._written_out(*each, asked) for each in typed_children(value, dtype))
             return value.with_children(tuple(children))
         stored = value if isinstance(value, Access) else self._store(value, dtype)
         return self.tensors.densify(stored, asked) if self.tensors[stored].format else stored

@@ -94,11 +94,14 @@ class Program(ABC):
         order = sorted(
             range(len(like.indices)), key=lambda d: like.indices[d] == self.strategy.vector
         )
-        name = f"{like.operand}_{role}"
-        while name in self._storages:  # the operand is read with other subscripts too
-            name += "_again"
+        name = self._name(role, like)
         self._reserve(name, self._storages[like.operand].shape, dtype, order)
         return Access(name, like.indices)
+
+    def _name(self, role: str, like: Access) -> str:
+        """An operand may be read with several subscripts."""
+        twins = [each for each in self.problem.accesses if each.operand == like.operand]
+        return f"{like.operand}_{role}{twins.index(like) or ''}"
 
     def _reserve(
         self, name: str, shape: Sequence[int], dtype: DType, order: Sequence[int]

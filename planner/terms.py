@@ -1,6 +1,7 @@
 """What the planner needs to see in an expression: its factors, and types that matter."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from ust.codegen.expression import (
@@ -16,6 +17,8 @@ from ust.codegen.expression import (
     flattened,
     joined,
     masked,
+    nodes,
+    substitute,
     typed_children,
 )
 from ust.formats.dtypes import DType, accumulator_type
@@ -24,24 +27,31 @@ from ust.formats.dtypes import DType, accumulator_type
 def without_idle_casts(
     expression: Expression, dtype: DType, type_of: Callable[[Access], DType]
 ) -> Expression:
-    done: dict[tuple[Expression, DType], Expression] = {}
+    @cache
+    def visit(node: Expression, around: DType, numeric: DType) -> Expression:
+        """What `Stored` asks about is simplified as it is where its value is used."""
+        around = numeric if isinstance(node, Stored) else around
+        inner = accumulator_type(node.dtype) if isinstance(node, Typed) else numeric
+        children = (visit(*each, inner) for each in typed_children(node, around))
+        match result := node.with_children(tuple(children)):
+            case Typed(value, own) if own == around == accumulator_type(own):
+                return value
+            case Typed(Access() as value, own) if own == type_of(value):
+                return value
+            case Stored(Typed(value)):
+                return Stored(value)
+        return result
 
-    def visit(node: Expression, around: DType) -> Expression:
-        if (node, around) not in done:
-            result = node.with_children(
-                tuple(visit(*each) for each in typed_children(node, around))
-            )
-            match result:
-                case Typed(value, own) if own == around == accumulator_type(own):
-                    result = value
-                case Typed(Access() as value, own) if own == type_of(value):
-                    result = value
-                case Stored(Typed(value)):
-                    result = Stored(value)
-            done[node, around] = result
-        return done[node, around]
+    return visit(expression, dtype, dtype)
 
-    return visit(expression, dtype)
+
+def with_bare_presence(expression: Expression) -> Expression:
+    """A reduction that is only asked whether it is present need not compute its terms."""
+    asked = {node.value for node in nodes(expression) if isinstance(node, Stored)}
+    hidden = substitute(expression, {Stored(each): Literal(1) for each in asked})
+    idle = (each for each in asked - set(nodes(hidden)) if isinstance(each, Reduce))
+    bare = {Stored(each): Stored(Reduce(Stored(each.value), each.indices)) for each in idle}
+    return substitute(expression, bare)
 
 
 class Product(NamedTuple):
@@ -68,7 +78,11 @@ class Product(NamedTuple):
     @property
     def term(self) -> Expression:
         value = joined("mul", self.factors) if self.factors else Literal(1)
-        return masked(joined("and", self.conditions), value) if self.conditions else value
+        if not self.conditions:
+            return value
+        # A mask is present wherever its conditions hold, so they have to ask for the factors too.
+        asked = (Stored(factor) for factor in self.factors if factor.free)
+        return masked(joined("and", list(dict.fromkeys([*self.conditions, *asked]))), value)
 
     @property
     def parts(self) -> list["Product"]:
@@ -86,25 +100,18 @@ class Product(NamedTuple):
 def hoisted(reduction: Reduce) -> Expression:
     """The reduction, with whatever does not vary within it moved outside."""
     product = Product.of(reduction.value, splits=reduction.reducer == SUM)
-
-    def varies(part: Expression) -> bool:
-        return not set(part.free).isdisjoint(reduction.indices)
-
-    if reduction.reducer == SUM:
-        inside, outside = ([p for p in product.parts if varies(p.term) == each] for each in (1, 0))
-    else:
-        inside = [Product((), product.factors)]
-        inside += [Product((each,), ()) for each in product.conditions if varies(each)]
-        outside = [Product((each,), ()) for each in product.conditions if not varies(each)]
+    parts = product.parts if reduction.reducer == SUM else Product(product.conditions, ()).parts
+    inside = [part for part in parts if not set(part.term.free).isdisjoint(reduction.indices)]
+    outside = [part for part in parts if part not in inside]
     if not (outside and inside):
         return reduction
-    inner = Reduce(Product.joining(inside).term, reduction.indices, reduction.reducer)
+    term = Product.joining(inside).term
+    if reduction.reducer != SUM:
+        term = masked(joined("and", Product.joining(inside).conditions), *product.factors)
+    inner = Reduce(term, reduction.indices, reduction.reducer)
     if set(inner.free) != set(reduction.free):
         return reduction
-    around = Product.joining([*outside, Product((), (inner,))])
-    if around.conditions:  # which would otherwise make an empty reduction present
-        around = around._replace(conditions=(*around.conditions, Stored(inner)))
-    return around.term
+    return Product.joining([*outside, Product((), (inner,))]).term
 
 
 def is_linear(reduction: Reduce, operands: Collection[str]) -> bool:

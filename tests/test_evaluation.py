@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from reference import reference
+from reference import entries, reference
 from support import assert_same, assert_stores, pick, random_format, random_values, scrambled
 
 import ust
@@ -12,6 +12,7 @@ from ust.codegen import expression as e
 from ust.evaluation import evaluate
 from ust.formats.format import as_format
 from ust.planner.formula import Formula
+from ust.planner.memory import aligned
 
 SEEDS = range(int(os.environ.get("UST_TEST_SEEDS", "100")))
 INDICES = ust.dimensions("i j k l")
@@ -87,6 +88,8 @@ class Formulas:
             assert_same(result, expected.values)
         elif "like" not in options:
             assert_stores(result, expected.values)
+            if not (self.has_fill or result.format.has_fill or formula.format):
+                assert not (entries(result)[1] & ~expected.pattern).any()
         if isinstance(result, ust.Tensor) and formula.format:
             assert result.format.without_widths == formula.format.without_widths
         return result, expected
@@ -155,3 +158,23 @@ def test_repeated_and_fixed_subscripts(draw):
     value = e.Apply("mul", (draw.access(subscripts, rng.random() < 0.7), draw.access((j,), False)))
     indices = [*value.free, e.ORIGIN]
     draw.check(value, tuple(indices[n] for n in rng.permutation(len(indices))))
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_two_operands_packed_by_each_thread(offset, eager_threads):
+    rng = np.random.default_rng(0)
+    dense = random_values(rng, (60, 8, 9), FLOAT, 0.9)
+    b, c = (aligned((n * 32 + 1,), FLOAT, None, 2400)[offset:][: n * 32] for n in (8, 9))
+    b[:], c[:] = rng.integers(3, size=b.size), rng.integers(3, size=c.size)
+    factors = b.reshape(8, 32), c.reshape(9, 32)
+    result = ust.einsum("ijk,jr,kr->ir", ust.asarray(dense, "coo"), *factors)
+    assert_same(result, np.einsum("ijk,jr,kr->ir", dense, *factors))
+
+
+def test_blocks_of_one_layout_are_merged_whole():
+    rng = np.random.default_rng(0)
+    a, b = (random_values(rng, (5, 7), FLOAT, 0.2) for _ in range(2))
+    left, right = ust.asarray(a, "bsr(2, 3)"), ust.asarray(b, "bsr(2, 3)")
+    assert "converted" not in str(ust.plan(ust.add, left, right))
+    assert_stores(left + right, a + b)
+    assert_stores(left * right, a * b)

@@ -23,13 +23,13 @@ def evaluate(formula: Formula, operands: Mapping[str, Any], out: Any = None) -> 
 
     An operand is a tensor, another library's array or, for an immediate access, a number.
     """
+    if formula.format is not None and len(formula.format.parts) > 1:
+        whole = evaluate(replace(formula, format=formula.format.parts[-1]), operands, out)
+        return whole.convert(formula.format)
     if gradients.wanted(*operands.values(), out):
         if out is not None:
             raise ValueError("gradients cannot be recorded with out=; use the returned result")
         return gradients.evaluate(formula, operands)
-    if formula.format is not None and len(formula.format.parts) > 1:
-        whole = evaluate(replace(formula, format=formula.format.parts[-1]), operands, out)
-        return whole.convert(formula.format)
     given = Operands(formula, operands)
     library = given.library
     with library.working():
