@@ -1,6 +1,24 @@
-"""Sparse weights in PyTorch models."""
+"""Sparse weights in PyTorch models, and sparse matrices as torch tensors."""
 
+from . import replicas
+from .checkpoints import load, save
+from .injection import eject, inject
+from .pruning import prune
+from .report import LayerReport, Report
 from .sharding import Sharded, shard
 from .wrapping import wrap
 
-__all__ = ["Sharded", "shard", "wrap"]
+__all__ = [
+    "LayerReport",
+    "Report",
+    "Sharded",
+    "eject",
+    "inject",
+    "load",
+    "prune",
+    "save",
+    "shard",
+    "wrap",
+]
+
+replicas.watch()

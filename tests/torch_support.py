@@ -1,0 +1,51 @@
+"""Small pruned models, and ways to compare them with their dense selves."""
+
+import copy
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+import ust.torch
+from ust.torch import layouts, programs
+
+PANELS = "(i, j) -> (j / 8: dense, i: dense, j % 8: compressed)"
+
+
+def perceptron(seed=0, amount=0.8):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 12, bias=False))
+    ust.torch.prune(model, amount)
+    return model
+
+
+def injected(model, inputs, format="csr"):
+    """The model with sparse weights, and a copy of it as it was."""
+    dense = copy.deepcopy(model)
+    report = ust.torch.inject(model, inputs, format=format)
+    assert any(layer.format for layer in report.layers)
+    return model, dense
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+def is_sparse(module, name="weight"):
+    return f"{name}_values" in dict(module.named_parameters(recurse=False))
+
+
+@contextmanager
+def only_kernels(monkeypatch):
+    """Yields a list of the sparse products that run. Making a dense copy of a weight fails."""
+    calls = []
+
+    def counted(product):
+        return lambda layout, *rest: calls.append(layout.shape) or product(layout, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(layouts.Layout, "scatter", None)
+        for name in ("linear", "conv2d"):
+            patch.setattr(programs, name, counted(getattr(programs, name)))
+        yield calls
+    assert calls

@@ -1,0 +1,170 @@
+"""Choosing how to store a weight, by timing its own products against the dense ones."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Hashable, Sequence
+from itertools import cycle
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from ust.codegen import cache
+from ust.codegen.target import host
+from ust.planner.candidates import Candidate
+from ust.planner.layer_formats import layer_candidates
+from ust.planner.threads import get_num_threads
+
+from ..timing import take_turn
+from . import operators
+from .discovery import Contents, Layer, Use
+from .layouts import Layout
+from .uses import Product
+
+LEAST_SPARSITY = 0.4  # below it, indices take up what the zeros free
+_OTHER_TOKENS = (1, 16, 256)  # at which a linear layer must not lose either
+_OTHERS_SHARE = 0.3  # of a candidate's score
+_WORTHWHILE = 1.1  # times as fast as dense, on the example
+_TOLERATED = 1.02  # times as slow as dense, at other sizes
+_CONTENDER = 1.4  # times the best time on the example, within which other sizes are timed
+_ROUNDS = 3
+_TURN = {"warm_up": 0.001, "timed": 0.002}
+_GPU_CALLS = 8  # between two waits for the device
+_MOST_ELEMENTS = 2**22  # of an input that is timed; a larger batch takes proportionally longer
+
+
+class Choice(NamedTuple):
+    candidate: int | None  # None for dense
+    reason: str
+    seconds_before: float
+    seconds_after: float
+
+
+def candidates_for(layer: Layer, kept: torch.Tensor) -> list[Candidate]:
+    """Those that have a slot for each entry and no more, so that nothing else can be trained."""
+    matrix = kept.T if layer.flipped else kept.flatten(1)
+    return list(layer_candidates(matrix.cpu().numpy(), layer.parameter.is_cuda))
+
+
+def kind_of(layer: Layer, kept: torch.Tensor, candidates: Sequence[Candidate]) -> Hashable:
+    """Equal for layers that one measurement serves."""
+    density = round(4 * math.log2(max(int(kept.count_nonzero()), 1) / kept.numel()))
+    uses = tuple(layer.uses.items())
+    return layer.shape, layer.parameter.dtype, density, uses, tuple(map(str, candidates))
+
+
+def choose(
+    layers: Sequence[Layer], kind: Hashable, candidates: Sequence[Candidate], forced: bool
+) -> Choice:
+    """For layers of one kind. The answer is remembered on disk."""
+    device = layers[0].parameter.device
+    machine: object = host(), get_num_threads(), torch.get_num_threads()
+    if device.type == "cuda":
+        machine = torch.cuda.get_device_name(device)
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    key = repr((kind, forced, machine, autocast, torch.__version__))
+
+    def measure() -> bytes:
+        with torch.no_grad():
+            return json.dumps(_Race(layers, candidates).decide(forced)).encode()
+
+    return Choice(*json.loads(cache.fetch("a layer's format", key, measure, compiles=False)))
+
+
+class _Race:
+    """Several layers take turns, since a core would learn one layer's branches by heart."""
+
+    def __init__(self, layers: Sequence[Layer], candidates: Sequence[Candidate]) -> None:
+        self.layer, contents = layers[0], [layer.contents() for layer in layers[:3]]
+        self.dense = [each.dense for each in contents]
+        self.sparse = [
+            [self._stored(each, candidate) for each in contents] for candidate in candidates
+        ]
+
+    def decide(self, forced: bool) -> Choice:
+        everyone = [None, *range(len(self.sparse))]
+        example = dict.fromkeys(everyone, 0.0)
+        for use, count in self.layer.uses.items():
+            for n, seconds in self._time(use, everyone).items():
+                example[n] += count * seconds
+        dense = example.pop(None)
+        if forced:
+            return Choice(0, "it was asked for", dense, example[0])
+        best = min(example.values())
+        if dense < _WORTHWHILE * best:
+            return Choice(
+                None, f"dense wins: the best format ran at {dense / best:.2f}x", dense, dense
+            )
+        limit = min(_CONTENDER * best, dense / _WORTHWHILE)
+        scores = {n: math.log(seconds) for n, seconds in example.items() if seconds <= limit}
+        for tokens, use in self._other_sizes().items():
+            times = self._time(use, [None, *scores])
+            share = _OTHERS_SHARE / (1 - _OTHERS_SHARE) / len(_OTHER_TOKENS)
+            speed = times[None] / min(times[n] for n in scores)
+            scores = {
+                n: score + share * math.log(times[n])
+                for n, score in scores.items()
+                if times[n] <= _TOLERATED * times[None]
+            }
+            if not scores:
+                reason = f"dense wins on a batch of {tokens}: the best format ran at {speed:.2f}x"
+                return Choice(None, reason, dense, dense)
+        n = min(scores, key=scores.__getitem__)
+        return Choice(n, f"{dense / example[n]:.1f}x as fast as dense", dense, example[n])
+
+    def _stored(self, contents: Contents, candidate: Candidate) -> tuple[Layout, torch.Tensor]:
+        layout = Layout.of(contents.kept, candidate, self.layer.flipped)
+        return layout, layout.gather(contents.dense)
+
+    def _other_sizes(self) -> dict[int, Use]:
+        use = next(iter(self.layer.uses))
+        sizes = _OTHER_TOKENS if use.window is None else ()
+        return {tokens: use._replace(shape=(tokens, use.shape[-1])) for tokens in sizes}
+
+    def _time(self, use: Use, entrants: Sequence[int | None]) -> dict[int | None, float]:
+        """Other work on the machine only ever adds time, so each keeps its least."""
+        product, scale = self._product(use)
+        calls = {n: self._call(n, use, product) for n in entrants}
+        for call in calls.values():
+            for _ in self.dense:  # the first call binds a program, and may compile
+                call()
+        turns = [{n: self._turn(call) for n, call in calls.items()} for _ in range(_ROUNDS)]
+        return {n: scale * min(turn[n] for turn in turns) for n in entrants}
+
+    def _product(self, use: Use) -> tuple[Product, float]:
+        """Operands like the example's, and how many times as many there were."""
+        shape = use.shape if use.window else (math.prod(use.shape[:-1]), use.shape[-1])
+        batch, *rest = (1, *shape) if len(shape) == 3 else shape
+        timed = max(1, min(batch, _MOST_ELEMENTS // max(math.prod(rest), 1)))
+        x = torch.ones(timed, *rest, dtype=use.dtype, device=self.dense[0].device)
+        x = x.contiguous(memory_format=torch.channels_last) if use.channels_last else x
+        weight = use.part.of(self.dense[0])
+        bias = weight.new_ones(weight.shape[use.across]) if use.has_bias else None
+        return Product(x, None, bias, use.across, use.window), max(batch, 1) / timed
+
+    def _call(self, n: int | None, use: Use, product: Product) -> Callable[[], object]:
+        if n is not None:
+            stored = cycle(self.sparse[n])
+            return lambda: operators.multiply(*next(stored), use.part, product)
+        x, _, bias, across, window = product
+        weights = cycle(
+            [use.part.of(each).T if across else use.part.of(each) for each in self.dense]
+        )
+        if window is None:
+            return lambda: functional.linear(x, next(weights), bias)
+        options = window._asdict()
+        return lambda: functional.conv2d(x, next(weights), bias, **options)
+
+    def _turn(self, call: Callable[[], object]) -> float:
+        device = self.dense[0].device
+        if device.type != "cuda":
+            return take_turn(call, **_TURN)
+
+        def batch() -> None:
+            for _ in range(_GPU_CALLS):
+                call()
+            torch.cuda.synchronize(device)
+
+        return take_turn(batch, **_TURN) / _GPU_CALLS

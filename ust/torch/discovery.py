@@ -1,0 +1,252 @@
+"""Finding a model's weights, and what it does with them, by watching it run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from . import masks, modules, uses
+from .masks import Mask
+from .uses import Part, Window
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_ASSUMED_TOKENS = 16  # for a linear layer that the example never reaches
+
+
+class Site(NamedTuple):
+    """One module's hold on a weight."""
+
+    path: str
+    module: nn.Module
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.path}.{self.name}".lstrip(".")
+
+
+class Use(NamedTuple):
+    """A product, less the contents of its operands."""
+
+    shape: tuple[int, ...]  # of the input
+    dtype: torch.dtype
+    has_bias: bool
+    part: Part
+    across: bool = False
+    window: Window | None = None
+    channels_last: bool = False
+
+
+@dataclass(eq=False)
+class Layer:
+    """A weight, with every module that it is tied to."""
+
+    parameter: torch.Tensor
+    shape: tuple[int, ...]
+    sites: list[Site] = field(default_factory=list)
+    uses: Counter[Use] = field(default_factory=Counter)
+    obstacle: str | None = None  # why it must stay dense
+
+    @property
+    def flipped(self) -> bool:
+        """Whether outputs run along the weight's last axis, as in GPT-2."""
+        use = next(iter(self.uses))
+        return use.across != use.part.transposed
+
+    @torch.no_grad()
+    def contents(self) -> Contents:
+        found = [_contents(site) for site in self.sites]
+        agree = all(each.kept.equal(found[0].kept) for each in found[1:])
+        obstacle = next(filter(None, (each.obstacle for each in found)), None)
+        return found[0]._replace(
+            masks=[mask for each in found for mask in each.masks],
+            obstacle=obstacle or (None if agree else "it is tied to a weight with another mask"),
+        )
+
+
+class Contents(NamedTuple):
+    dense: torch.Tensor
+    kept: torch.Tensor
+    masks: list[Mask | None]  # at each site
+    obstacle: str | None = None
+
+
+def _contents(site: Site) -> Contents:
+    _, module, name = site
+    if held := modules.held_by(module).get(name):
+        layout, values = held.weight.layout, getattr(module, name + modules.SUFFIX)
+        return Contents(layout.scatter(values), layout.kept().to(values.device), [held.mask])
+    if name in masks.masked_names(module):
+        original, mask, kept = masks.masking(module, name)
+        if kept is not None:
+            return Contents(original * kept, kept, [mask])
+        with _evaluating(module):
+            dense = getattr(module, name).detach()
+        return Contents(dense, dense != 0, [None], "it is computed by more than a mask")
+    dense = getattr(module, name).detach()
+    return Contents(dense, dense != 0, [None])
+
+
+def layers_of(model: nn.Module) -> list[Layer]:
+    """Every matrix or stack of filters among the parameters."""
+    layers: dict[int, Layer] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, parametrize.ParametrizationList):
+            continue
+        for name, parameter in _parameters(module).items():
+            held = modules.held_by(module).get(name)
+            shape = held.weight.layout.shape if held else tuple(parameter.shape)
+            if len(shape) in (2, 4):
+                layer = layers.setdefault(id(parameter), Layer(parameter, shape))
+                layer.sites.append(Site(path, module, name))
+    return list(layers.values())
+
+
+def _parameters(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameter behind each weight, by the name that the module's code uses."""
+    found: dict[str, Any] = {
+        name: each for name, each in module._parameters.items() if each is not None
+    }
+    for name in modules.held_by(module):
+        found[name] = found.pop(name + modules.SUFFIX)
+    for name in masks.masked_names(module):
+        if f"{name}_orig" in found:
+            found[name] = found.pop(f"{name}_orig")
+        elif parametrize.is_parametrized(module, name):
+            chain = module.get_submodule(f"parametrizations.{name}")
+            own = sorted(chain.parameters(recurse=False), key=torch.numel)
+            found.update(zip([name], own[-1:]))
+    return found
+
+
+def run(model: nn.Module, inputs: Any) -> None:
+    """Call the model on a tuple, a mapping or one input, and leave no trace in it."""
+    gpus = {each.device for each in model.parameters() if each.is_cuda}
+    with torch.no_grad(), torch.random.fork_rng(gpus), _evaluating(model):
+        if isinstance(inputs, Mapping):
+            model(**inputs)
+        else:
+            model(*(inputs if isinstance(inputs, tuple) else (inputs,)))
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def discover(model: nn.Module, inputs: Any) -> list[Layer]:
+    """The weights that take part in products, in the model's order."""
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("the model has lazy parameters; run it once before `inject`")
+    layers, watcher = layers_of(model), _Watcher()
+    with ExitStack() as stack, parametrize.cached():
+        for layer in layers:
+            for _, module, name in layer.sites:
+                with _evaluating(module), torch.no_grad():
+                    watcher.follow(getattr(module, name), layer)
+                if name in vars(module):  # `prune` computes it anew before each call
+                    stack.callback(vars(module).__setitem__, name, vars(module)[name])
+                    stack.enter_context(module.register_forward_pre_hook(watcher.hook(name, layer)))
+        with watcher:
+            run(model, inputs)
+    for layer in layers:
+        _complete(layer)
+    return [layer for layer in layers if layer.uses]
+
+
+def _complete(layer: Layer) -> None:
+    """Add what the modules' classes say, whether or not the example reaches them."""
+    parameter, shape = layer.parameter, layer.shape
+    for site in layer.sites:
+        _, module, name = site
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            layer.obstacle = f"it is tied to the embedding `{site}`"
+        elif isinstance(module, nn.Linear) and name == "weight" and not layer.uses:
+            use = Use((_ASSUMED_TOKENS, shape[1]), parameter.dtype, True, Part(0, shape[0]))
+            layer.uses[use] = 1
+        elif isinstance(module, nn.Conv2d) and name == "weight" and not layer.uses:
+            layer.uses[Use((), parameter.dtype, True, Part(0, shape[0]))] = 1
+            layer.obstacle = layer.obstacle or "the example inputs never reach it"
+    if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+        layer.obstacle = f"it is no plain parameter, but a {type(parameter).__name__}"
+    elif parameter.dtype not in _FLOATS or not (parameter.is_cpu or parameter.is_cuda):
+        layer.obstacle = f"it is {parameter.dtype} on {parameter.device}"
+    elif not parameter.numel():
+        layer.obstacle = "it is empty"
+
+
+class _Watcher(TorchFunctionMode):
+    """Follows weights as `SparseWeight` would, and notes what would need a dense copy."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.followed: dict[int, tuple[torch.Tensor, Layer, Part]] = {}
+
+    def follow(self, tensor: torch.Tensor, layer: Layer, part: Part | None = None) -> None:
+        self.followed[id(tensor)] = tensor, layer, part or Part(0, layer.shape[0])
+
+    def hook(self, name: str, layer: Layer) -> Any:
+        return lambda module, _: self.follow(getattr(module, name), layer)
+
+    def __torch_function__(
+        self,
+        function: Any,
+        types: Any,
+        arguments: Sequence[Any] = (),
+        options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        name, options = uses.name_of(function), options or {}
+        if name == uses.ATTENTION:
+            with self:
+                return uses.attention(*arguments, **options)
+        result = function(*arguments, **options)
+        if name not in uses.METADATA:
+            for each in tree_leaves((tuple(arguments), options)):
+                if id(each) in self.followed:
+                    self._note(each, name, arguments, options, result)
+        return result
+
+    def _note(
+        self,
+        tensor: Any,
+        name: str,
+        arguments: Sequence[Any],
+        options: Mapping[str, Any],
+        result: Any,
+    ) -> None:
+        _, layer, part = self.followed[id(tensor)]
+        product, is_first = (
+            uses.product_of(name, arguments, options),
+            arguments and tensor is arguments[0],
+        )
+        parts = (
+            part.viewed(name, *arguments[1:], **options) if is_first and tensor.ndim == 2 else None
+        )
+        if product is not None and product.weight is tensor and not product.x.is_nested:
+            x, _, bias, across, window = product
+            interleaved = window is not None and x.ndim == 4 and uses.is_channels_last(x)
+            use = Use(tuple(x.shape), x.dtype, bias is not None, part, across, window, interleaved)
+            layer.uses[use] += 1
+            layer.obstacle = layer.obstacle or product.obstacle(layer.shape, part)
+        elif isinstance(parts, list):
+            for view, each in zip(result, parts):
+                self.follow(view, layer, each)
+        elif parts is not None or name in ("data", "detach"):
+            self.follow(result, layer, parts or part)
+        elif not (name in ("to", "type_as") and (result is tensor or not is_first)):
+            layer.obstacle = layer.obstacle or f"the model also reads it with `{name}`"

@@ -1,0 +1,239 @@
+"""Modules with sparse weights.
+
+Such a module keeps its identity, and gains a subclass of its own class. A weight's values are the
+parameter `weight_values`, and `weight` is a property. State dicts are as they were before.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from functools import cache
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from . import operators
+from .masks import Mask
+from .weights import SparseWeight, Weight
+
+SUFFIX = "_values"
+# The key and the tensor that each weight was last saved as, so that tied ones share a tensor.
+_saved: weakref.WeakKeyDictionary[Weight, tuple[str, weakref.ref[torch.Tensor]]]
+_saved = weakref.WeakKeyDictionary()
+
+
+class Held(NamedTuple):
+    weight: Weight
+    mask: Mask | None = None  # that the pattern has replaced
+
+
+class Injected(nn.Module):
+    _sparse_weights: dict[str, Held]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        base, names = type(self).__bases__[1], frozenset(self._sparse_weights)
+        return _blank, (base, names), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Another sparse weight is tied to, and anything else takes the place of this one."""
+        if name not in vars(self).get("_sparse_weights", ()):
+            super().__setattr__(name, value)
+        elif isinstance(value, SparseWeight) and isinstance(value, nn.Parameter):
+            self._sparse_weights[name] = self._sparse_weights[name]._replace(weight=value.weight)
+            setattr(self, name + SUFFIX, value.stored)
+        elif isinstance(value, nn.Parameter):
+            remove(self, name, value)
+        else:
+            raise TypeError(f"`{name}` is a parameter, so it cannot be a {type(value).__name__}")
+
+    def extra_repr(self) -> str:
+        formats = (f"{name}: {held.weight.layout.format}" for name, held in held_by(self).items())
+        return ", ".join(filter(None, [super().extra_repr(), *formats]))
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+        for held in self._sparse_weights.values():
+            held.weight.layout.release()
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        own: dict[str, Any] = {}
+        super()._save_to_state_dict(own, prefix, keep_vars)
+        names = {prefix + name + SUFFIX: name for name in self._sparse_weights if not keep_vars}
+        masks: dict[str, torch.Tensor] = {}
+        for key, value in own.items():
+            if (name := names.get(key)) is None:
+                destination[key] = value
+                continue
+            weight, mask = self._sparse_weights[name]
+            key = prefix + (mask.original(name) if mask else name)
+            earlier, find = _saved.get(weight, ("", lambda: None))
+            if (dense := find()) is None or destination.get(earlier) is not dense:
+                dense = weight.layout.scatter(value)
+            destination[key], _saved[weight] = dense, (key, weakref.ref(dense))
+            if mask:
+                masks |= mask.state(name, weight.layout.kept().to(value.device), value.dtype)
+        destination.update((prefix + key, value) for key, value in masks.items())
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        for name in self._sparse_weights:
+            key = prefix + name + SUFFIX
+            try:
+                state[key] = (
+                    state[key] if key in state else self._taken(name, state, prefix, missing)
+                )
+            except ValueError as error:
+                errors.append(str(error))
+                state[key] = getattr(self, name + SUFFIX)
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
+
+    @torch.no_grad()
+    def _taken(
+        self, name: str, state: dict[str, Any], prefix: str, missing: list[str]
+    ) -> torch.Tensor:
+        """The values of a weight, whose keys leave the state dict. It may bring a new pattern."""
+        (weight, mask), values = self._sparse_weights[name], getattr(self, name + SUFFIX)
+        shape, is_masked = weight.layout.shape, mask is not None and prefix + name not in state
+        keys = [mask.original(name), *mask.keys(name)] if mask and is_masked else [name]
+        found = {key: state.pop(prefix + key) for key in keys if prefix + key in state}
+        missing += [prefix + key for key in keys if key not in found]
+        for key, tensor in found.items():
+            if not isinstance(tensor, torch.Tensor) or tensor.shape != shape:
+                given = getattr(tensor, "shape", type(tensor))
+                raise ValueError(
+                    f"size mismatch for {prefix}{key}: the checkpoint has {given}, "
+                    f"but the model has {torch.Size(shape)}"
+                )
+        if not found:
+            return values
+        dense = found[keys[0]] if keys[0] in found else weight.layout.scatter(values)
+        if mask and is_masked:
+            factor = mask.factor(name, found, weight.layout.kept().to(dense.device)).to(dense)
+            dense = dense * factor
+            weight.adopt(values, factor != 0)
+        # Entries that happen to be zero stay entries when a model is given its own state.
+        elif values.is_meta or not (dense != 0).cpu().equal(
+            weight.layout.scatter(values != 0).cpu()
+        ):
+            weight.adopt(values, dense != 0)
+        return weight.layout.gather(dense)
+
+
+def _shown(name: str, module: Injected) -> Any:
+    if name not in module._sparse_weights:
+        raise AttributeError(name)  # which leads on to the module's parameters
+    return module._sparse_weights[name].weight.over(getattr(module, name + SUFFIX))
+
+
+def _linear_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
+    """`nn.Linear.forward`, less the few microseconds that it takes to come through `weight`."""
+    layout = self._sparse_weights["weight"].weight.layout
+    return operators.linear(layout, input, self.weight_values, self.bias, layout.flipped)
+
+
+@cache
+def _subclass(base: Any, names: frozenset[str]) -> type[Injected]:
+    def shown(name: str) -> property:
+        return property(lambda module: _shown(name, module))
+
+    members: dict[str, Any] = {name: shown(name) for name in names}
+    if base.forward is nn.Linear.forward and "weight" in names:
+        members["forward"] = _linear_forward
+    # Libraries look classes up by these two names.
+    return type(base.__name__, (Injected, base), members | {"__module__": base.__module__})
+
+
+def _blank(base: Any, names: frozenset[str]) -> Injected:
+    return object.__new__(_subclass(base, names))
+
+
+def held_by(module: nn.Module) -> dict[str, Held]:
+    return vars(module).get("_sparse_weights", {})
+
+
+def sparse_weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """The full name of each sparse weight, its module, and its name there."""
+    for path, module in model.named_modules():
+        for name in list(held_by(module)):
+            yield f"{path}.{name}".lstrip("."), module, name
+
+
+def install(module: nn.Module, name: str, held: Held, values: nn.Parameter) -> None:
+    """Put a sparse weight in the place of a plain parameter."""
+    _rename(module, name, name + SUFFIX, values)
+    _hold(module, held_by(module) | {name: held})
+
+
+def remove(module: nn.Module, name: str, dense: nn.Parameter) -> None:
+    """Put a plain parameter in the place of a sparse weight."""
+    _rename(module, name + SUFFIX, name, dense)
+    _hold(module, {other: held for other, held in held_by(module).items() if other != name})
+
+
+def _rename(module: nn.Module, old: str, new: str, parameter: nn.Parameter) -> None:
+    """The parameters keep their order, which optimisers' state dicts count on."""
+    before = list(module._parameters.items())
+    module._parameters.clear()
+    module._parameters.update(
+        (new, parameter) if name == old else (name, each) for name, each in before
+    )
+
+
+def _hold(module: nn.Module, weights: dict[str, Held]) -> None:
+    own: Any = type(module)
+    base = own.__bases__[1] if own.__bases__[0] is Injected else own
+    vars(module)["_sparse_weights"] = weights
+    if issubclass(base, Injected):  # somebody has put a class of their own on top
+        return
+    module.__class__ = _subclass(base, frozenset(weights)) if weights else base
+    if not weights:
+        del vars(module)["_sparse_weights"]
+
+
+def settle(model: nn.Module) -> None:
+    """Stop encoders from nesting their input, which only layers with dense weights accept."""
+    for encoder in model.modules():
+        if isinstance(encoder, nn.TransformerEncoder):
+            state = vars(encoder)
+            nests = state.pop("_nests_when_dense", state.get("use_nested_tensor"))
+            if nests and any(sparse_weights(encoder)):
+                state.update(use_nested_tensor=False, _nests_when_dense=True)
+            elif nests:
+                state.update(use_nested_tensor=True)
+
+
+@contextmanager
+def transaction(model: nn.Module) -> Iterator[None]:
+    """If the body raises, every module gets back its class and attributes."""
+    before = [
+        (module, type(module), dict(vars(module)), _tables(module)) for module in model.modules()
+    ]
+    try:
+        yield
+        settle(model)
+    except BaseException:
+        for module, kind, attributes, tables in before:
+            object.__setattr__(module, "__class__", kind)
+            vars(module).clear()
+            vars(module).update(attributes)
+            for table, contents in tables:
+                table.clear()
+                table.update(contents)
+        raise
+
+
+def _tables(module: nn.Module) -> list[tuple[Any, Any]]:
+    tables = module._parameters, module._buffers, module._modules, module._forward_pre_hooks
+    return [(table, copy(table)) for table in tables]
