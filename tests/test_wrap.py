@@ -72,6 +72,8 @@ def test_it_passes_for_a_csr_tensor():
     copies = [copy.deepcopy(wrapped), pickle.loads(pickle.dumps(wrapped))]
     matrix.data = 2 * matrix.data
     assert_close(wrapped.to_dense(), 2 * DENSE)
+    assert_close(ust.matmul(wrapped, X), 2 * DENSE @ X)
+    assert_close(ust.asarray(wrapped).to_numpy(), 2 * DENSE.numpy())
     for each in copies:
         assert type(each) is type(wrapped)
         assert_close(each @ X, DENSE @ X)
@@ -96,6 +98,33 @@ def test_bad_input():
         torch.sparse_csr_tensor(
             wrapped.crow_indices(), wrapped.col_indices() + 5, wrapped.values(), (12, 12)
         )
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda i: torch.cat([i.sort().values, i[:3]]).sort(stable=True),
+        lambda i: i.sort(descending=True).values,
+        lambda i: X[:, 0][-i],
+        lambda i: X.T[:, i],
+        lambda i: X[i],
+        lambda i: (copy.deepcopy(i), pickle.loads(pickle.dumps(i))),
+        lambda i: torch.arange(99)[i[0] : i[0] + 2],
+        lambda i: X[i, i % 5],
+        lambda i: X[:, 0].half()[i[:0]],
+        lambda i: (i.clone().add_(1).tolist(), len(i), i.numpy(), i.max().item()),
+    ],
+)
+def test_indices_behave_as_torch_tensors(use):
+    assert_close(use(wrap(MATRIX).col_indices()), use(torch.tensor(MATRIX.indices).long()))
+
+
+def test_values_stay_live_in_backward():
+    matrix, x = MATRIX.copy(), X.clone().requires_grad_()
+    wrapped = wrap(matrix)
+    for factor in (1, 2, 4):
+        assert_close(torch.autograd.grad(wrapped @ x, x, X)[0], factor * DENSE.T @ X)
+        matrix.data *= 2
 
 
 LAYERS = {

@@ -21,6 +21,7 @@ from ust.formats.storage import Storage
 from ust.planner import conversion
 
 from . import gradients
+from .extras import require
 from .gradients import wanted
 from .interop import View, is_sparse
 from .interop import values as given_values
@@ -245,6 +246,7 @@ class Tensor(Algebra):
 
     def to_torch(self) -> torch.Tensor:
         """A torch tensor on the same device, that shares all or none of this tensor's arrays."""
+        require("torch")
         from .interop.torch_tensors import export
 
         tensor = self._sparse_or_strided()
@@ -255,6 +257,7 @@ class Tensor(Algebra):
 
     def to_nvmath(self) -> Any:
         """An nvmath-python tensor on the same device, that shares all of the arrays or none."""
+        require("nvmath")
         from .interop.nvmath_tensors import export
 
         with self._view.library.working():

@@ -4,18 +4,30 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
+from ust.formats.format import as_format
+
 from ..creation import from_levels
-from ..gradients.carriers import as_torch
+from ..gradients.carriers import as_torch, carrying
 from ..interop import View
 from ..interop.pattern import Pattern
 from ..tensor import Tensor
 
+_CSR = as_format("csr", 2)
 _MOST_RELATIVES = 2
 _structures: WeakKeyDictionary[Pattern, Structure] = WeakKeyDictionary()
+
+
+def is_csr(value: Any) -> bool:
+    return type(value) is Tensor and value._view.storage.format.canonical == _CSR
+
+
+def as_csr(tensor: Tensor) -> Tensor:
+    return tensor if is_csr(tensor) else tensor.convert(_CSR)
 
 
 class Structure:
@@ -25,6 +37,8 @@ class Structure:
             self.pos, self.crd = (as_torch(level[name].astype("int64")) for name in ("pos", "crd"))
             self.lengths = self.pos.diff()
         self.relatives: deque[View] = deque(maxlen=_MOST_RELATIVES)
+        self._uses = 0
+        self._by_columns: tuple[View, torch.Tensor] | None = None
 
     @classmethod
     def of(cls, view: View) -> Structure:
@@ -39,6 +53,18 @@ class Structure:
         return tuple(shape) == self.shape and all(
             a is b or (a.device == b.device and torch.equal(a, b)) for a, b in pairs
         )
+
+    def by_columns(self, csr: Tensor) -> Tensor:
+        """The same matrix as CSC, if the pattern has come up before, and so may repay sorting."""
+        self._uses += 1
+        if self._uses == 1:
+            return csr
+        if self._by_columns is None:
+            numbers = torch.arange(csr.nse, device=csr.device)
+            numbered = csr.with_values(numbers).convert("csc")
+            self._by_columns = numbered._current().bare(), as_torch(numbered)
+        slots, order = self._by_columns
+        return carrying(slots, as_torch(csr).index_select(0, order))
 
 
 def built(

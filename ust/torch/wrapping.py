@@ -7,19 +7,23 @@ from typing import Any
 
 import torch
 
-from ust.formats.format import as_format
-
 from ..creation import asarray
 from ..gradients.carriers import as_torch
 from ..interop import View
 from ..interop.torch_dense import torch_type
-from ..operations import matmul
-from ..sums import Sum
 from ..tensor import Tensor
-from .structures import Structure, built
+from .equivalents import EQUIVALENTS, Function, named
+from .shortcuts import SHORTCUTS
+from .structures import Structure, as_csr, built
 
-Function = Callable[..., Any]
 Options = Mapping[str, Any] | None
+
+_METADATA = frozenset(
+    function
+    for name in ("size", "shape", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "is_sparse")
+    for function in named(name)
+)
+_CONSTRUCTOR = torch.ops.aten.sparse_compressed_tensor.comp_plain_value_size
 
 
 def wrap(matrix: Any) -> Wrapped:
@@ -34,18 +38,19 @@ def wrap(matrix: Any) -> Wrapped:
         raise ValueError(f"wrap takes a matrix, not a tensor of shape {tensor.shape}")
     if tensor.format.is_strided:
         raise TypeError('wrap takes a sparse matrix; make one with `ust.asarray(matrix, "csr")`')
-    return Wrapped(tensor, matrix if _is_csr(matrix) else None)
+    return Wrapped(tensor, matrix if _is_torch_csr(matrix) else None)
 
 
-def _is_csr(value: Any) -> bool:
-    return type(value) in _PLAIN and value.layout == torch.sparse_csr and value.values().ndim == 1
+def _is_torch_csr(value: Any) -> bool:
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and value.layout == torch.sparse_csr and value.ndim == 2
 
 
 class Wrapped(torch.Tensor):
     """It has no memory of its own. `tensor` is the `ust.Tensor` that it stands for."""
 
     tensor: Tensor
-    _source: torch.Tensor | None
+    _source: torch.Tensor | None  # if it is torch's own CSR tensor, which can be changed in place
 
     layout, is_sparse_csr = torch.sparse_csr, True
 
@@ -55,16 +60,11 @@ class Wrapped(torch.Tensor):
         self.tensor, self._source = tensor, source
         return self
 
-    def _csr(self) -> Tensor:
-        own = self.tensor
-        is_csr = not isinstance(own, Sum) and own.format.canonical == as_format("csr", 2)
-        return own if is_csr else own.convert("csr")
-
     def _plain(self) -> torch.Tensor:
-        return self._csr().to_torch() if self._source is None else self._source
+        return as_csr(self.tensor).to_torch() if self._source is None else self._source
 
     def _indices_of(self, name: str) -> Indices:
-        view = self._csr()._current().bare()
+        view = as_csr(self.tensor)._current().bare()
         return Indices(getattr(Structure.of(view), name), view)
 
     def crow_indices(self) -> torch.Tensor:
@@ -74,7 +74,7 @@ class Wrapped(torch.Tensor):
         return self._indices_of("crd")
 
     def values(self) -> torch.Tensor:
-        return as_torch(self._csr())
+        return as_torch(as_csr(self.tensor))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ust.torch.wrap({self.tensor!r})"
@@ -92,9 +92,13 @@ class Wrapped(torch.Tensor):
         if function in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*arguments, **options)
-        if (ours := _OURS.get(function)) is not None and options.get("out") is None:
-            return ours(*arguments, **options)
-        return _by_torch(function, arguments, options)
+        if function not in EQUIVALENTS or "out" in options:
+            return _by_torch(function, arguments, options)
+        arguments, options = _mapped(Wrapped, lambda each: each.tensor, (arguments, options))
+        result = EQUIVALENTS[function](*arguments, **options)
+        if not isinstance(result, Tensor):
+            return result
+        return Wrapped(result) if result.ndim == 2 else result.to_torch()
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -106,95 +110,26 @@ class Wrapped(torch.Tensor):
 
 
 def _by_torch(function: Function, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    """An operation on ordinary CSR tensors. Those that it returns are wrapped in turn."""
+    """An operation on ordinary CSR tensors. One that it returns is wrapped in turn."""
     name = getattr(function, "__name__", "")
     writes = name.startswith("__set") or (name.endswith("_") and not name.endswith("__"))
     for target in (options.get("out"), arguments[0] if writes else None):
         if isinstance(target, Wrapped) and target._source is None:
             raise TypeError(
-                f"`{name}` would change a copy of the wrapped matrix; change its `values()`, or "
-                "wrap `A.with_values(values)`"
+                f"`{name}` would change a copy of the wrapped matrix; "
+                "wrap `A.with_values(values)`, and change the values"
             )
     wrappers: dict[int, Wrapped] = {}
 
-    def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensor, Wrapped):
-            return tensor
-        wrappers[id(plain := tensor._plain())] = tensor
+    def unwrapped(wrapper: Wrapped) -> torch.Tensor:
+        wrappers[id(plain := wrapper._plain())] = wrapper
         return plain
 
-    arguments, options = _mapped(unwrapped, (arguments, options))
+    arguments, options = _mapped(Wrapped, unwrapped, (arguments, options))
     result = function(*arguments, **options)
     if id(result) in wrappers:
         return wrappers[id(result)]
-    return wrap(result) if _is_csr(result) else result
-
-
-def _product(input: Any, other: Any) -> Any:
-    a, b = (each.tensor if isinstance(each, Wrapped) else each for each in (input, other))
-    result = matmul(a, b)
-    if not isinstance(result, Tensor):
-        return result
-    return Wrapped(result) if result.ndim == 2 else result.to_torch()
-
-
-def _reduced(a: Any, b: Any, reduce: str = "sum") -> Any:
-    """`torch.sparse.mm`. A row without entries gives zeros."""
-    if reduce == "sum":
-        return _product(a, b)
-    if reduce not in ("mean", "max", "min", "amax", "amin"):
-        raise ValueError(f'reduce is "sum", "mean", "amax" or "amin", not {reduce!r}')
-    csr = wrap(a)._csr()
-    lengths = Structure.of(csr._current()).lengths[:, None]
-    if reduce == "mean":
-        return _product(a, b) / lengths.clamp(min=1)
-    return matmul(csr, b, semiring=f"{reduce[-3:]}_times").masked_fill(lengths == 0, 0)
-
-
-def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    product = _product(mat1, mat2)
-    product = product if alpha == 1 else product * alpha
-    return torch.add(product, input, alpha=beta) if beta else product
-
-
-def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    product = _product(input, weight.t())
-    return product if bias is None else product + bias
-
-
-def _transposed(input: Wrapped, dim0: int = 0, dim1: int = 1) -> Wrapped:
-    return input if range(2)[dim0] == range(2)[dim1] else Wrapped(input.tensor.T)
-
-
-def _named(name: str) -> list[Function]:
-    """torch's function, method or getter of that name."""
-    found = [vars(owner).get(name) for owner in (torch, torch._C.TensorBase)]
-    return [each if callable(each) else each.__get__ for each in found if each is not None]
-
-
-_PLAIN = torch.Tensor, torch.nn.Parameter
-_METADATA = frozenset(
-    function
-    for name in ("size", "shape", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "is_sparse")
-    for function in _named(name)
-)
-_BY_NAME: dict[str, Function] = {
-    "matmul": _product,
-    "mm": lambda input, mat2: _product(input, mat2),
-    "mv": lambda input, vec: _product(input, vec),
-    "addmm": _addmm,
-    "t": _transposed,
-    "T": _transposed,
-    "mT": _transposed,
-    "transpose": _transposed,
-    "requires_grad": lambda input: input.tensor.requires_grad,
-}
-_OURS: dict[Function, Function] = {
-    **{function: ours for name, ours in _BY_NAME.items() for function in _named(name)},
-    torch._C._sparse._sparse_addmm: _addmm,  # type: ignore[attr-defined]
-    torch._C._sparse._sparse_mm: _reduced,  # type: ignore[attr-defined]
-    torch.nn.functional.linear: _linear,
-}
+    return wrap(result) if _is_torch_csr(result) else result
 
 
 class Indices(torch.Tensor):
@@ -212,42 +147,44 @@ class Indices(torch.Tensor):
         self._plain, self._source = plain, source
         return self
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
     @classmethod
     def __torch_function__(
         cls, function: Function, types: Any, arguments: Sequence[Any] = (), options: Options = None
     ) -> Any:
+        if function in _METADATA:
+            return function(arguments[0]._plain, *arguments[1:], **options or {})
         sources = []
 
-        def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-            if not isinstance(tensor, Indices):
-                return tensor
-            sources.append(tensor._source)
-            return tensor._plain
+        def unwrapped(indices: Indices) -> torch.Tensor:
+            sources.append(indices._source)
+            return indices._plain
 
         def followed(tensor: torch.Tensor) -> torch.Tensor:
-            is_index = tensor.dtype in _INDEX_TYPES and tensor.layout == torch.strided
+            is_index = tensor.dtype in (torch.int32, torch.int64) and tensor.layout == torch.strided
             return Indices(tensor, sources[0]) if is_index else tensor
 
-        arguments, named = _mapped(unwrapped, arguments), _mapped(unwrapped, options or {})
-        if function is _CONSTRUCTOR and named["layout"] == torch.sparse_csr:
+        arguments = _mapped(Indices, unwrapped, arguments)
+        options = _mapped(Indices, unwrapped, options) if options else {}
+        if function is _CONSTRUCTOR and options["layout"] == torch.sparse_csr:
             if len(arguments[-1]) == 2:
                 return Wrapped(built(sources[0], *arguments))
-        return _mapped(followed, function(*arguments, **named))
+        result = SHORTCUTS[function](*arguments, **options) if function in SHORTCUTS else None
+        result = function(*arguments, **options) if result is None else result
+        return _mapped(torch.Tensor, followed, result)
 
     # torch's constructors look for no `__torch_function__`.
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
-_INDEX_TYPES = torch.int32, torch.int64
-_CONSTRUCTOR = torch.ops.aten.sparse_compressed_tensor.comp_plain_value_size
-
-
-def _mapped(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Each tensor in some arguments or results. torch's `tree_map` would take ten times as long."""
-    if isinstance(value, torch.Tensor):
+def _mapped(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+    """Each `kind` in some arguments or results. torch's `tree_map` would take ten times as long."""
+    if type(value) is kind:
         return function(value)
-    if isinstance(value, list | tuple):
-        return type(value)([_mapped(function, each) for each in value])
-    if isinstance(value, dict):
-        return {key: _mapped(function, each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)([_mapped(kind, function, each) for each in value])
+    if type(value) is dict:
+        return {key: _mapped(kind, function, each) for key, each in value.items()}
     return value
