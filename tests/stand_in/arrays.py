@@ -15,7 +15,8 @@ _FUNCTIONS = """abs absolute add all any arange argsort array_equal ascontiguous
     multiply negative nonzero not_equal ones ones_like ravel remainder repeat reshape searchsorted
     sort stack subtract sum take tile transpose unique where zeros zeros_like"""
 _METHODS = """all any argmax argsort astype conj copy cumsum fill flatten max mean min nonzero ravel
-    repeat reshape sort squeeze sum swapaxes take transpose view __abs__ __invert__ __neg__"""
+    repeat reshape sort squeeze sum swapaxes take transpose view __abs__ __invert__ __neg__
+    diagonal"""
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _TYPES = """bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 intp float16 float32 float64
     complex64 complex128 dtype result_type"""
