@@ -1,0 +1,215 @@
+"""sGraphs: plans whose sizes and tile sizes are symbols, so that one stands for a family.
+
+There are three levels. A kernel runs its steps on one tile at a time, a step keeps its result in
+that tile's workspace unless another kernel reads it, and a step's expression lives in registers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ust.codegen.expression import ORIGIN, Access, Expression, rename, transform
+from ust.formats.axes import Dimension
+
+from .costs import Cost, Number, Part, Sizes
+from .program import Program, domain_of, indices_over
+from .pruning import SHAPES, Pruner
+from .steps import Placement, Step
+
+_CALL = 10  # launches that a library call is worth
+_VISIT = 100  # scalar steps that it takes to start on a tile
+
+
+@dataclass(frozen=True)
+class Kernel:
+    steps: tuple[Step, ...]
+    tiled: tuple[Dimension, ...] = ()  # every step's output has these; none if there is one step
+    library: bool = False
+    local: frozenset[str] = frozenset()  # the outputs that no other kernel reads
+
+    def cost(self, sizes: Sizes) -> Cost:
+        return sizes.cached(self, self._cost)
+
+    def _cost(self, sizes: Sizes) -> Cost:
+        cost = sum((step.cost(sizes) for step in self.steps), sizes.nothing())
+        written = {step.name for step in self.steps}
+        inputs = {each: step for step in self.steps for each in step.reads}
+        streams = {
+            x.operand: s.nbytes(x, sizes) for x, s in inputs.items() if x.operand not in written
+        }
+        for step in self.steps:
+            if step.name not in self.local:
+                streams[step.name] = step.nbytes(step.assignment.output, sizes)
+        cost[Part.STREAMED] += sum(streams.values())
+        cost[Part.WORKSPACE] += self.workspace(sizes)
+        cost[Part.LAUNCHES] += (_CALL if self.library else 1) - len(self.steps)
+        if self.library:
+            cost[Part.LIBRARY], cost[Part.PRODUCTS] = cost[Part.PRODUCTS], sizes.zero
+        if self.tiled:
+            cost[Part.SCALAR] += self.tiles(sizes) * (_VISIT * len(self.steps))
+            for access, step in inputs.items():  # each tile reads anew what tiles do not cut
+                gathered = step.patterns or step.assignment.pattern
+                if access in step.patterns or not gathered:
+                    cost[Part.MOVED] += step.nbytes(access, sizes) * (self.tiles(sizes, access) - 1)
+        return cost
+
+    def tiles(self, sizes: Sizes, sharing: Access | None = None) -> Number:
+        """How many there are, or how many read the same part of an operand."""
+        apart = sharing.free if sharing else ()
+        return math.prod(sizes.counts[domain_of(x)] for x in self.tiled if x not in apart)
+
+    def workspace(self, sizes: Sizes) -> Number:
+        local = (step for step in self.steps if step.name in self.local)
+        return sum(step.nbytes(step.assignment.output, sizes, self.tiled) for step in local)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{step.assignment}"
+            + (f", on the pattern of {step.assignment.pattern}" if step.assignment.pattern else "")
+            + ", in the tile's workspace" * (step.name in self.local)
+            + ", by the library" * self.library
+            for step in self.steps
+        ]
+        head = [f"for each tile of {', '.join(map(str, self.tiled))}:"] * bool(self.tiled)
+        return "\n  ".join([*head, *lines])
+
+
+@dataclass(frozen=True, eq=False)
+class SGraph:
+    kernels: tuple[Kernel, ...]
+    rewrites: frozenset[str]
+    aligned: bool = True  # whether the tiles of each kernel's steps line up
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return [step for kernel in self.kernels for step in kernel.steps]
+
+    def cost(self, sizes: Sizes) -> Cost:
+        return sum((kernel.cost(sizes) for kernel in self.kernels), sizes.nothing())
+
+    def memory(self, sizes: Sizes) -> Number:
+        """The bytes of all that it stores."""
+        stored = (s for kernel in self.kernels for s in kernel.steps if s.name not in kernel.local)
+        return sum(step.nbytes(step.assignment.output, sizes) for step in stored)
+
+    def inlined(self, output: Access) -> Expression:
+        """What the plan computes for a result, with every intermediate written out."""
+        taken = [x for step in self.steps for x in _indices(step)]
+        values: dict[str, Step] = {}
+
+        def expanded(node: Expression) -> Expression:
+            if not isinstance(node, Access) or node.operand not in values:
+                return node
+            step = values[node.operand]
+            if node not in done:
+                bound = [x for x in _indices(step) if x not in step.assignment.output.free]
+                taken.extend(fresh := indices_over(map(domain_of, bound), taken))
+                names = dict(
+                    zip([*step.assignment.output.indices, *bound], [*node.indices, *fresh])
+                )
+                done[node] = transform(rename(step.typed, names), expanded)
+            return done[node]
+
+        done: dict[Access, Expression] = {}
+        values.update((step.name, step) for step in self.steps)
+        return transform(values[output.operand].assignment.value, expanded)
+
+    def tidied(self) -> SGraph:
+        """With the intermediates numbered in order."""
+        made = [step.name for step in self.steps if not step.name.startswith("out")]
+        names = {name: f"t{n}" for n, name in enumerate(made)}
+        kernels = [
+            replace(
+                kernel,
+                steps=tuple(step.renamed({}, names) for step in kernel.steps),
+                local=frozenset(names[name] for name in kernel.local),
+            )
+            for kernel in self.kernels
+        ]
+        return replace(self, kernels=tuple(kernels))
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.kernels))
+
+
+def _indices(step: Step) -> list[Dimension]:
+    bound = (index for each in step.assignment.reductions for index in each.indices)
+    return list(dict.fromkeys([*step.assignment.output.free, *bound]))
+
+
+class Grouper:
+    """Grows kernels from the last step backwards, a step at a time."""
+
+    def __init__(self, program: Program, pruner: Pruner) -> None:
+        self.program, self.pruner = program, pruner
+        self._renamed: dict[object, Step] = {}
+
+    def sgraphs(self, placement: Placement, width: int) -> list[SGraph]:
+        pruner, kernels = self.pruner, tuple(Kernel((step,)) for step in placement.steps)
+        found = [boldest := SGraph(kernels, placement.form.rewrites)]
+        for step in reversed(placement.steps):
+            grown = {
+                each: list(self._moves(each, step)) for each in dict.fromkeys([*found, boldest])
+            }
+            # Fusion often pays only at the last producer, so the plan that always fuses stays in.
+            boldest = next((x for x in grown[boldest] if x.aligned and not _calls(x)), boldest)
+            new = [each for moves in grown.values() for each in moves]
+            pruner.counts["groupings"] += len(new)
+            new = [each for each in new if not pruner.prunes(SHAPES, not each.aligned)]
+            found = pruner.grown([*grown, *new], width, lambda each: each.aligned)
+        return [each for each in dict.fromkeys([*found, boldest]) if each.aligned]
+
+    def _moves(self, graph: SGraph, step: Step) -> Iterator[SGraph]:
+        """A step whose turn it is may have a kernel of earlier steps' choosing no longer."""
+        kernels = list(graph.kernels)
+        own = next(n for n, kernel in enumerate(kernels) if kernel.steps[-1] is step)
+        readers = [n for n, k in enumerate(kernels) if any(step.name in s.inputs for s in k.steps)]
+        if readers and not (consumer := kernels[readers[0]]).library:
+            joined = self._joined(step, consumer, is_local=len(readers) == 1)
+            fused = [joined if n == readers[0] else k for n, k in enumerate(kernels) if n != own]
+            yield SGraph(tuple(fused), graph.rewrites, graph.aligned and bool(joined.tiled))
+        if step.is_dense_product:
+            kernels[own] = Kernel((step,), library=True)
+            yield replace(graph, kernels=tuple(kernels))
+
+    def _joined(self, step: Step, kernel: Kernel, is_local: bool) -> Kernel:
+        """A tiled index must pass through the same axis of the step's output wherever it is read."""
+        reads = [x for each in kernel.steps for x in each.reads if x.operand == step.name]
+        output, allowed = step.assignment.output, self._tileable(step)
+        options = kernel.tiled if kernel.steps[1:] else self._tileable(kernel.steps[0])
+        names = {
+            index: readers[0]
+            for index, *readers in zip(output.indices, *(each.indices for each in reads))
+            if len(set(readers)) == 1 and readers[0] in options and index in allowed
+        }
+        tiled = tuple(index for index in options if index in names.values())
+        local = kernel.local | ({step.name} if is_local else set())
+        return Kernel((self._aligned(step, names), *kernel.steps), tiled, local=local)
+
+    def _aligned(self, step: Step, names: Mapping[Dimension, Dimension]) -> Step:
+        key = step, tuple(names.items())
+        if key not in self._renamed:
+            others = [index for index in _indices(step) if index not in names]
+            fresh = indices_over(map(domain_of, others), names.values())
+            self._renamed[key] = step.renamed({**names, **dict(zip(others, fresh))})
+        return self._renamed[key]
+
+    def _tileable(self, step: Step) -> tuple[Dimension, ...]:
+        """A tile can cut a sparse operand only along the axis that it stores outermost."""
+        patterns = {*step.patterns.values(), *filter(None, [step.assignment.pattern])}
+        if len(patterns) > 1:  # loops that join patterns have a kernel to themselves
+            return ()
+        fixed = {
+            index
+            for each in patterns
+            for axis, index in enumerate(each.indices)
+            if axis != self.program.sparse[each.operand]
+        }
+        return tuple(x for x in step.assignment.output.indices if x != ORIGIN and x not in fixed)
+
+
+def _calls(graph: SGraph) -> bool:
+    return any(kernel.library for kernel in graph.kernels)
