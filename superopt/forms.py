@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
+from typing import TypeVar
 
 from ust.codegen.support import NEEDS_ALL
 
@@ -21,7 +22,7 @@ from .egraph import LEAF, PRODUCT, SUM, Labels, Node, Ref
 from .pruning import REGIMES, Pruner
 
 RESTRICT = "restrict to a pattern"
-_WIDTH = 6  # forms of each tensor on the way
+_WIDTH = 8  # forms of each tensor on the way
 _HOPELESS = 2  # times the best form's time, at every sample size
 
 
@@ -29,6 +30,7 @@ _HOPELESS = 2  # times the best form's time, at every sample size
 class Operation:
     """A node, and where it is computed."""
 
+    tensor: int  # the class
     node: Node
     slots: Labels  # the node's indices, in the order of its class's slots
     domains: dict[int, str]
@@ -76,6 +78,10 @@ class Term:
     def parts(self) -> frozenset[Term]:
         return self.operands.parts | {self}
 
+    @property
+    def rewrites(self) -> frozenset[str]:
+        return self.operands.rewrites | self.operation.rewrites
+
     def cost(self, sizes: Sizes) -> Cost:
         return self.operands.cost(sizes) + self.operation.cost(sizes)
 
@@ -90,13 +96,22 @@ class Form:
     def extended(self, term: Term) -> Form:
         return Form((*self.terms, term), self.parts | term.parts)
 
+    def admits(self, term: Term) -> bool:
+        """A tensor must be computed in one way only, or `x - max(x)` might never be zero."""
+        chosen = {each.operation.tensor: each.operation.node for each in self.parts}
+        new = (each.operation for each in term.parts - self.parts)
+        return all(chosen.get(each.tensor, each.node) == each.node for each in new)
+
     def cost(self, sizes: Sizes) -> Cost:
         each = (term.operation.cost(sizes) for term in self.parts)
         return sizes.cached(self.parts, lambda sizes: sum(each, sizes.nothing()))
 
-    @property
+    @cached_property
     def rewrites(self) -> frozenset[str]:
-        return frozenset().union(*(term.operation.rewrites for term in self.parts))
+        return frozenset().union(*(term.rewrites for term in self.terms))
+
+
+Choice = TypeVar("Choice", Term, Form)
 
 
 class Extractor:
@@ -109,20 +124,25 @@ class Extractor:
     def forms(self, roots: Sequence[Ref], width: int) -> list[Form]:
         """With a term for each root."""
         options = [list(self._candidates(self.graph.find(root).id, None, width)) for root in roots]
-        return self._combined([self.pruner.select(each, width) for each in options], width)
+        return self._combined([self._selected(each, width) for each in options], width)
+
+    def _selected(self, candidates: list[Choice], width: int) -> list[Choice]:
+        """The form as written always stays, since it agrees with the rest of the program."""
+        written = [each for each in candidates if each.rewrites <= {RESTRICT}][:1]
+        return list(dict.fromkeys([*written, *self.pruner.select(candidates, width)]))
 
     def _combined(self, options: Iterable[list[Term]], width: int) -> list[Form]:
         forms = [Form()]
         for terms in options:
-            grown = [form.extended(term) for form in forms for term in terms]
-            forms = self.pruner.select(grown, width) if len(forms) > 1 < len(terms) else grown
+            grown = [form.extended(term) for form in forms for term in terms if form.admits(term)]
+            forms = self._selected(grown, width) if len(forms) > 1 < len(terms) else grown
         return forms
 
     def _best(self, id: int, wanted: Pattern | None) -> list[Term]:
         if (id, wanted) not in self._terms:
             self._terms[id, wanted] = []  # which ends a cycle
             candidates = list(self._candidates(id, wanted, _WIDTH))
-            self._terms[id, wanted] = self.pruner.select(candidates, _WIDTH)
+            self._terms[id, wanted] = self._selected(candidates, _WIDTH)
         return self._terms[id, wanted]
 
     def _candidates(self, id: int, wanted: Pattern | None, width: int) -> Iterator[Term]:
@@ -166,7 +186,7 @@ class Extractor:
         rewrites = self.graph.origins[node] | ({RESTRICT} if wanted else set())
         domains = self.graph.domains(node)
         operation = Operation(
-            node, owner.indices, domains, pattern, sources, tuple(reads), rewrites
+            owner.id, node, owner.indices, domains, pattern, sources, tuple(reads), rewrites
         )
         return operation, demands
 

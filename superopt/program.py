@@ -6,7 +6,7 @@ domain and a number, as in `i`, `i1` and `j`, so its name says how far it runs.
 
 import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 from string import digits
@@ -59,6 +59,7 @@ class Result(NamedTuple):
     output: Access
     value: Expression
     dtype: DType
+    pattern: Access | None = None  # the operand whose slots it has, unless it is dense
 
     def __str__(self) -> str:
         return f"{self.output} = {self.value}"
@@ -66,7 +67,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    results: tuple[Result, ...]  # all dense
+    results: tuple[Result, ...]
     # For each sparse operand, the axis that it stores outermost, which tiles can cut; if any is.
     layouts: tuple[tuple[str, int | None], ...] = ()
 
@@ -78,7 +79,8 @@ class Program:
             names = dict(zip(old, indices_over(domains[n, index] for index in old)))
             value = transform(rename(formula.value, names), _without_extents)
             output = Access(f"out{n}", tuple(names.get(index, index) for index in formula.indices))
-            results.append(Result(output, value, formula.dtype))
+            pattern = formula.like and replace(formula.like, indices=output.indices)
+            results.append(Result(output, value, formula.dtype, pattern))
         read = {each.operand for result in results for each in accesses(result.value)}
         return cls(tuple(results), tuple(sorted((k, v) for k, v in sparse.items() if k in read)))
 
@@ -122,7 +124,7 @@ class Program:
             digests[node] = hashlib.sha256(repr(parts).encode()).hexdigest()
             return node
 
-        found = [(x.output, digests[transform(x.value, digest)], x.dtype) for x in self.results]
+        found = [(x.output, digests[transform(x.value, digest)], x.dtype, x.pattern) for x in self.results]
         return repr((found, self.layouts))
 
     def extents(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:

@@ -28,7 +28,7 @@ Progress = Callable[
 ]  # told of a stage, and of the share of the work that is done
 
 _MOST_NODES, _MOST_TERMS = 2500, 20_000
-_FORMS, _PLACEMENTS, _GROUPINGS, _FRONTIER = 16, 3, 4, 64  # how many go on from each stage
+_FORMS, _PLACEMENTS, _GROUPINGS, _FRONTIER = 24, 4, 4, 96  # how many go on from each stage
 
 
 class Settings(NamedTuple):
@@ -75,7 +75,8 @@ def search(
     pruner.counts["nodes"] = len(graph)
 
     progress("extracting", 0.3)
-    forms = Extractor(graph, pruner, settings.restricts).forms(roots, _FORMS)
+    written, *forms = Extractor(graph, pruner, settings.restricts).forms(roots, _FORMS)
+    forms.insert(1, written)  # behind the best, in case time runs out
     placer = Placer(program, [graph.indices(root) for root in roots], pruner)
     grouper, plans = Grouper(program, pruner), list[SGraph]()
     for n, form in enumerate(forms):

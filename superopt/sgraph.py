@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
-from ust.codegen.expression import ORIGIN, Access, Expression, rename, transform
+from ust.codegen.expression import ORIGIN, Access, Expression, Typed, rename, transform
 from ust.formats.axes import Dimension
 
 from .costs import Cost, Number, Part, Sizes
@@ -97,25 +97,23 @@ class SGraph:
 
     def inlined(self, output: Access) -> Expression:
         """What the plan computes for a result, with every intermediate written out."""
-        taken = [x for step in self.steps for x in _indices(step)]
-        values: dict[str, Step] = {}
+        taken = [index for step in self.steps for index in _indices(step)]
+        values: dict[str, tuple[tuple[Dimension, ...], Expression]] = {}
 
+        @cache
         def expanded(node: Expression) -> Expression:
             if not isinstance(node, Access) or node.operand not in values:
                 return node
-            step = values[node.operand]
-            if node not in done:
-                bound = [x for x in _indices(step) if x not in step.assignment.output.free]
-                taken.extend(fresh := indices_over(map(domain_of, bound), taken))
-                names = dict(
-                    zip([*step.assignment.output.indices, *bound], [*node.indices, *fresh])
-                )
-                done[node] = transform(rename(step.typed, names), expanded)
-            return done[node]
+            indices, value = values[node.operand]
+            return rename(value, dict(zip(indices, node.indices)))
 
-        done: dict[Access, Expression] = {}
-        values.update((step.name, step) for step in self.steps)
-        return transform(values[output.operand].assignment.value, expanded)
+        for step in self.steps:  # each binds indices of its own, so that none is captured
+            own = step.assignment.output.indices
+            bound = [index for index in _indices(step) if index not in own]
+            taken += (fresh := indices_over(map(domain_of, bound), taken))
+            value = transform(rename(step.assignment.value, dict(zip(bound, fresh))), expanded)
+            values[step.name] = own, value if step.name == output.operand else Typed(value, step.stored_as)
+        return values[output.operand][1]
 
     def tidied(self) -> SGraph:
         """With the intermediates numbered in order."""
@@ -163,7 +161,7 @@ class Grouper:
         return [each for each in dict.fromkeys([*found, boldest]) if each.aligned]
 
     def _moves(self, graph: SGraph, step: Step) -> Iterator[SGraph]:
-        """A step whose turn it is may have a kernel of earlier steps' choosing no longer."""
+        """The step joins the first kernel that reads it, or goes to a library."""
         kernels = list(graph.kernels)
         own = next(n for n, kernel in enumerate(kernels) if kernel.steps[-1] is step)
         readers = [n for n, k in enumerate(kernels) if any(step.name in s.inputs for s in k.steps)]

@@ -21,6 +21,7 @@ from .forms import RESTRICT, Form, Term
 from .program import Program, Result, domain_of, indices_over
 from .pruning import LIMITS, SHAPES, Pruner
 
+_LANES = 12  # elements that a vector does in the time of one scalar
 _MOST_SUMS = 4  # side by side: each takes its share of the registers
 
 
@@ -34,11 +35,6 @@ class Step:
     @property
     def name(self) -> str:
         return self.assignment.output.operand
-
-    @property
-    def typed(self) -> Expression:
-        """The value, as it would be read from wherever it is kept."""
-        return notation.Typed(self.assignment.value, self.stored_as)
 
     @cached_property
     def reads(self) -> list[Access]:
@@ -142,6 +138,13 @@ class Step:
         domains = {index: domain_of(index) for index in indices}
         itemsize = self.assignment.dtype.itemsize
         cost = costs.nest(sizes, domains, followed, reads, work, itemsize, reduces * len(values))
+        walked = {index for _, indices in followed for index in indices}
+        if followed and len(walked) < len(indices):
+            # The lanes run along a dense index, so what varies only with the entry is scalar.
+            scalar = sum(_operations(each) for each in parts if walked.issuperset(each.free))
+            thinning = costs.leading(followed)
+            cost[Part.VECTOR] -= sizes.volume(domains.values(), thinning) * scalar
+            cost[Part.VECTOR] += sizes.volume(map(domain_of, walked), thinning) * (_LANES * scalar)
         if sparse and not followed:  # every point has to be looked up
             cost[Part.SCALAR] += sizes.volume(domains.values()) * len(sparse)
         return cost
@@ -213,7 +216,7 @@ class Placer:
             output = result.output if result else _access(term, slots)
             writer = _Writer(kept, output.free, self.program)
             value, dtype = writer.write(term, slots), operation.node.dtype
-            pattern = None if result else _pattern(term, slots)
+            pattern = result.pattern if result else _pattern(term, slots)
             # A value that is not finite sends the call back to the program as written.
             watch = bool(result) or writer.rewritten
             assignment = Assignment(output, value, accumulator_type(dtype), watch, pattern)
