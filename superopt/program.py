@@ -124,7 +124,10 @@ class Program:
             digests[node] = hashlib.sha256(repr(parts).encode()).hexdigest()
             return node
 
-        found = [(x.output, digests[transform(x.value, digest)], x.dtype, x.pattern) for x in self.results]
+        found = [
+            (x.output, digests[transform(x.value, digest)], x.dtype, x.pattern)
+            for x in self.results
+        ]
         return repr((found, self.layouts))
 
     def extents(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:

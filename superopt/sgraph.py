@@ -65,7 +65,7 @@ class Kernel:
         local = (step for step in self.steps if step.name in self.local)
         return sum(step.nbytes(step.assignment.output, sizes, self.tiled) for step in local)
 
-    def __str__(self) -> str:
+    def text(self, sizes: Mapping[Dimension, int] | None = None) -> str:
         lines = [
             f"{step.assignment}"
             + (f", on the pattern of {step.assignment.pattern}" if step.assignment.pattern else "")
@@ -73,7 +73,8 @@ class Kernel:
             + ", by the library" * self.library
             for step in self.steps
         ]
-        head = [f"for each tile of {', '.join(map(str, self.tiled))}:"] * bool(self.tiled)
+        sides = (f"{sizes[x]} of {x}" if sizes else str(x) for x in self.tiled)
+        head = [f"for each tile of {', '.join(sides)}:"] * bool(self.tiled)
         return "\n  ".join([*head, *lines])
 
 
@@ -90,9 +91,9 @@ class SGraph:
     def cost(self, sizes: Sizes) -> Cost:
         return sum((kernel.cost(sizes) for kernel in self.kernels), sizes.nothing())
 
-    def memory(self, sizes: Sizes) -> Number:
+    def memory(self, sizes: Sizes, tiled: bool = True) -> Number:
         """The bytes of all that it stores."""
-        stored = (s for kernel in self.kernels for s in kernel.steps if s.name not in kernel.local)
+        stored = (s for k in self.kernels for s in k.steps if not (tiled and s.name in k.local))
         return sum(step.nbytes(step.assignment.output, sizes) for step in stored)
 
     def inlined(self, output: Access) -> Expression:
@@ -112,7 +113,10 @@ class SGraph:
             bound = [index for index in _indices(step) if index not in own]
             taken += (fresh := indices_over(map(domain_of, bound), taken))
             value = transform(rename(step.assignment.value, dict(zip(bound, fresh))), expanded)
-            values[step.name] = own, value if step.name == output.operand else Typed(value, step.stored_as)
+            values[step.name] = (
+                own,
+                value if step.name == output.operand else Typed(value, step.stored_as),
+            )
         return values[output.operand][1]
 
     def tidied(self) -> SGraph:
@@ -130,11 +134,11 @@ class SGraph:
         return replace(self, kernels=tuple(kernels))
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.kernels))
+        return "\n".join(kernel.text() for kernel in self.kernels)
 
 
 def _indices(step: Step) -> list[Dimension]:
-    bound = (index for each in step.assignment.reductions for index in each.indices)
+    bound = (index for each in step.reductions for index in each.indices)
     return list(dict.fromkeys([*step.assignment.output.free, *bound]))
 
 
@@ -198,7 +202,7 @@ class Grouper:
     def _tileable(self, step: Step) -> tuple[Dimension, ...]:
         """A tile can cut a sparse operand only along the axis that it stores outermost."""
         patterns = {*step.patterns.values(), *filter(None, [step.assignment.pattern])}
-        if len(patterns) > 1:  # loops that join patterns have a kernel to themselves
+        if len(patterns) > step.follows_a_pattern:  # joins and look-ups are kernels of their own
             return ()
         fixed = {
             index

@@ -41,15 +41,25 @@ class Step:
         return [each for each in notation.accesses(self.assignment.value) if each.free]
 
     @cached_property
+    def reductions(self) -> list[Reduce]:
+        """Nested ones too."""
+        return [node for node in notation.nodes(self.assignment.value) if isinstance(node, Reduce)]
+
+    @cached_property
     def inputs(self) -> frozenset[str]:
         return frozenset(each.operand for each in notation.accesses(self.assignment.value))
 
     @cached_property
     def is_one_nest(self) -> bool:
-        reductions = self.assignment.reductions
+        reductions = self.reductions
         inner = (node for each in reductions for node in notation.nodes(each.value))
         loops = {(frozenset(each.indices), self._sources(each.value)) for each in reductions}
         return len(loops) < 2 and not any(isinstance(node, Reduce) for node in inner)
+
+    @cached_property
+    def follows_a_pattern(self) -> bool:
+        terms = [each.value for each in self.reductions]
+        return bool(self.assignment.pattern or (terms and self._sources(terms[0])))
 
     @cached_property
     def is_dense_product(self) -> bool:
@@ -110,7 +120,7 @@ class Step:
         output, value, reductions = (
             self.assignment.output,
             self.assignment.value,
-            self.assignment.reductions,
+            self.reductions,
         )
         results = {each: Access("", output.free) for each in reductions}
         cost = self._nest(sizes, output.free, [notation.substitute(value, results)], False)  # type: ignore[arg-type]
@@ -226,7 +236,7 @@ class Placer:
 
 
 def _is_crowded(placement: Placement) -> bool:
-    return any(len(step.assignment.reductions) > _MOST_SUMS for step in placement.steps)
+    return any(len(step.reductions) > _MOST_SUMS for step in placement.steps)
 
 
 def _in_order(form: Form) -> list[Term]:

@@ -1,0 +1,140 @@
+"""An sGraph with its tile sizes bound, as a function of users' operands."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from ust.codegen.expression import nodes
+from ust.formats.axes import Dimension
+from ust.formats.dtypes import DType, accumulator_type
+from ust.formats.format import as_format
+from ust.planner.formula import Formula
+from ust.planner.fusion import Fusion
+from ust.superopt.algebra import Cancelling
+from ust.superopt.guards import guarded
+from ust.superopt.interpreter import widened
+from ust.superopt.program import shape_of
+from ust.superopt.sgraph import Kernel, SGraph
+
+from ..evaluation import evaluate
+from ..evaluation.fused import Fused
+from ..interop import library_of
+from ..tensor import Tensor
+from .problems import Problem
+
+Operands = Mapping[str, Any]
+Tiles = Mapping[Dimension, int]
+# It gives what it has made, by name, and whether it raised an alarm.
+Segment = Callable[[Operands, Operands], tuple[dict[str, Any], bool]]
+
+
+class Executable:
+    """`tiles` has the sizes for each kernel."""
+
+    def __init__(self, problem: Problem, plan: SGraph, tiles: Sequence[Tiles]) -> None:
+        self.problem, self.plan, self.tiles = problem, plan, tiles
+        self._names = [each.output.operand for each in problem.program.results]
+        self._segments = self._segmented(is_widened=False)
+
+    def __call__(self, operands: Operands, poisoned: bool = False) -> list[Any] | None:
+        """The program's results; or None if a value was not finite, where rewrites may show."""
+        operands, out = self.problem.prepared(operands), self._poison() if poisoned else {}
+        return self._run(self._segments, operands, out) or self._run(self._widened, operands, out)
+
+    def _run(self, segments: list[Segment], operands: Operands, out: Operands) -> list[Any] | None:
+        known = dict(operands)
+        for segment in segments:
+            made, alarm = segment(known, out)
+            if alarm:
+                return None
+            known |= made
+        return [self._adopted(known[name]) for name in self._names] if segments else None
+
+    def _adopted(self, result: Any) -> Any:
+        """A segment may have read none of the operands whose library the results follow."""
+        library = self.problem.library
+        if isinstance(result, Tensor) or (own := library_of(result)) is library:
+            return result
+        return library.adopt(own.array(result))
+
+    @cached_property
+    def _widened(self) -> list[Segment]:
+        """What runs once a guard has tripped, if there is a wider type to run in."""
+        assignments = (step.assignment for step in self.plan.steps)
+        narrow = (each.value for each in assignments if widened(each.dtype) != each.dtype)
+        guards = any(isinstance(node, Cancelling) for value in narrow for node in nodes(value))
+        return self._segmented(is_widened=True) if guards else []
+
+    def _segmented(self, is_widened: bool) -> list[Segment]:
+        """Each run of generated kernels is one call, and so is each library product."""
+        segments: list[Segment] = []
+        sparse = {name: name for name in self.problem.program.sparse}
+        rest = list(self.plan.steps)
+        for by_library, group in groupby(
+            zip(self.plan.kernels, self.tiles), lambda x: x[0].library
+        ):
+            pairs = list(group)
+            steps = [step for kernel, _ in pairs for step in kernel.steps]
+            del rest[: len(steps)]
+            wanted = {*self._names, *(name for step in rest for name in step.inputs)}
+            types = {
+                x.name: widened(x.stored_as)
+                if is_widened and x.name not in self._names
+                else x.stored_as
+                for x in steps
+                if x.name in wanted or by_library
+            }
+            if by_library:
+                segments += (_product(kernel, types) for kernel, _ in pairs)
+                continue
+            fusions = [
+                Fusion(
+                    tuple(guarded(x.assignment, is_widened) for x in kernel.steps),
+                    tuple(tiles.items()),
+                )
+                for kernel, tiles in pairs
+            ]
+            segments.append(Fused(fusions, types, dict(sparse)))
+            sparse |= {x.name: x.name for x in steps if x.assignment.pattern and x.name in types}
+        return segments
+
+    def _poison(self) -> dict[str, Any]:
+        library, out = self.problem.library, {}
+        for result in self.problem.program.results:
+            if result.pattern is None:
+                layout = np.empty(shape_of(result.output, self.problem.extents), result.dtype)
+                out[result.output.operand] = array = library.allocator(layout)()
+                with library.working():
+                    is_inexact = accumulator_type(result.dtype).kind in "fc"
+                    library.array(array).fill(np.nan if is_inexact else 85)
+        return out
+
+
+def _product(kernel: Kernel, types: Mapping[str, DType]) -> Segment:
+    (step,) = kernel.steps
+    output = step.assignment.output
+    dense = as_format("dense", len(output.indices))
+    formula = Formula(step.assignment.value, output.indices, types[step.name], dense)
+    return partial(_multiply, step.name, formula, step.assignment.watch)
+
+
+def _multiply(
+    name: str, formula: Formula, watch: bool, operands: Operands, out: Operands
+) -> tuple[dict[str, Any], bool]:
+    result = evaluate(formula, operands, out.get(name))
+    with np.errstate(all="ignore"):  # a sum is the cheapest way to see every element
+        return {name: result}, watch and not np.isfinite(complex(result.sum()))
+
+
+def results_of(
+    formulas: Sequence[Formula], executable: Executable | None, operands: Operands
+) -> list[Any]:
+    """The planner takes whatever the plan leaves, and everything after an alarm."""
+    found = executable(operands) if executable else None
+    if found is not None and len(found) == len(formulas):
+        return found
+    made = dict(zip(executable.problem.searched, found)) if executable and found else {}
+    return [made[n] if n in made else evaluate(x, operands) for n, x in enumerate(formulas)]

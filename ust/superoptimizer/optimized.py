@@ -1,0 +1,52 @@
+"""From formulas and example operands to a callable."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ust.planner.formula import Formula
+from ust.superopt.search import Settings
+
+from .. import gradients
+from .execution import Executable, results_of
+from .problems import Problem
+from .report import UNFUSED, Report
+from .tuning import Tuner
+
+
+class Optimized:
+    """Takes operands of the examples' shapes, types and formats, and gives a result a formula."""
+
+    def __init__(
+        self, formulas: Sequence[Formula], executable: Executable | None, report: Report
+    ) -> None:
+        self.formulas, self.executable, self.report = formulas, executable, report
+        # Whether the caller's own `unfused` won, and should be called instead.
+        self.runs_unfused = report.after == UNFUSED
+
+    def __call__(self, operands: Mapping[str, Any]) -> list[Any]:
+        if not gradients.wanted(*operands.values()):
+            return self._results(operands)
+        with gradients.paused():
+            results = self._results(operands)
+        return [
+            gradients.evaluate(formula, operands, partial(results.__getitem__, n))
+            for n, formula in enumerate(self.formulas)
+        ]
+
+    def _results(self, operands: Mapping[str, Any]) -> list[Any]:
+        return results_of(self.formulas, self.executable, operands)
+
+
+def optimize(
+    formulas: Sequence[Formula],
+    operands: Mapping[str, Any],
+    settings: Settings = Settings(),  # noqa: B008 (it is immutable)
+    unfused: Callable[[], Sequence[Any]] | None = None,
+) -> Optimized:
+    """The fastest way that is found to evaluate the formulas, which share their operands' names.
+
+    `unfused` gives the results for these operands one operation at a time, and joins the race.
+    """
+    with gradients.paused():
+        return Optimized(formulas, *Tuner(Problem(formulas, operands), settings, unfused).run())

@@ -1,0 +1,145 @@
+"""Formulas and example operands, as the search takes them."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ust.codegen.expression import ORIGIN, Access, accesses
+from ust.codegen.support import EVERYWHERE, support
+from ust.codegen.tracing.symbols import Description, as_number
+from ust.formats.axes import Dimension, standard_dimensions
+from ust.formats.format import TensorFormat, as_format
+from ust.formats.storage import ArrayType
+from ust.planner.formula import Formula
+from ust.superopt.program import Program, size_of
+from ust.superopt.search import Example
+
+from .. import tracing
+from ..creation import asarray
+from ..interop import is_sparse
+from ..tensor import Tensor
+
+_CONVERSION = 3.0  # nanoseconds for each entry
+
+
+def kind_of(operand: Any) -> Hashable:
+    """What a trace and the choice of a plan depend on."""
+    if type(operand) is np.ndarray:
+        return operand.shape, operand.dtype
+    if isinstance(operand, Tensor):
+        view = operand.parts[0]._current()
+        storage = view.storage
+        entries = storage.val.size.bit_length()
+        return storage.shape, storage.val.dtype, operand.format, entries, view.library
+    if as_number(operand) is not None:
+        return type(operand)
+    return type(operand), operand.shape, operand.dtype, getattr(operand, "device", None)
+
+
+def by_rows(order: Sequence[int]) -> TensorFormat:
+    """Dense levels and then a compressed one, along these axes."""
+    names = list(map(str, standard_dimensions(len(order))))
+    kinds = ["dense"] * (len(order) > 1) + ["compressed"] * len(order)
+    levels = ", ".join(f"{names[axis]}: {kind}" for axis, kind in zip(order, kinds))
+    return TensorFormat(f"({', '.join(names)}) -> ({levels})")
+
+
+def axis_order(format: TensorFormat) -> list[int]:
+    """The dimensions, in the order that the levels first mention them."""
+    part = format.parts[0]
+    mentioned = (d for axis in part.axes for d in part.dimensions if d in axis.dimensions)
+    return [part.dimensions.index(each) for each in dict.fromkeys(mentioned)]
+
+
+class Problem:
+    """`formats` are those that some sparse operands are converted to in each call."""
+
+    def __init__(
+        self,
+        formulas: Sequence[Formula],
+        operands: Mapping[str, Any],
+        formats: Mapping[str, TensorFormat] | None = None,
+    ) -> None:
+        self.formulas, self.given = formulas, operands
+        self.library = tracing.library_for(operands.values())
+        self.described: dict[str, Description] = {
+            name: tracing.describe(each)
+            for name, each in operands.items()
+            if as_number(each) is None
+        }
+        self.tensors = {k: asarray(operands[k]) for k, v in self.described.items() if v.sparse}
+        self.formats = {
+            name: by_rows(axis_order(each.format))
+            for name, each in self.tensors.items()
+            if not _is_walkable(each.format)
+        } | dict(formats or {})
+        searched = {n: self._searchable(formula) for n, formula in enumerate(formulas)}
+        self.searched = {n: formula for n, formula in searched.items() if formula}
+        layouts = {name: _outermost(self.format(name)) for name in self.tensors}
+        self.program = Program.of(list(self.searched.values()), layouts)
+        self.extents = self.program.extents({k: v.shape for k, v in self.described.items()})
+        self.sizes = {size_of(domain).operand: extent for domain, extent in self.extents.items()}
+
+    def format(self, name: str) -> TensorFormat:
+        return self.formats.get(name) or self.tensors[name].format
+
+    def layout(self, name: str) -> Hashable:
+        return ArrayType.of(asarray(self.given[name]).parts[0]._current().storage.val).contiguous
+
+    @property
+    def conversion_nanoseconds(self) -> float:
+        return _CONVERSION * sum(self.tensors[name].nse for name in self.formats)
+
+    @cached_property
+    def example(self) -> Example:
+        tensors = {name: self.tensors[name] for name in self.program.sparse}
+        shares = {k: max(v.nse, 1) / max(math.prod(v.shape), 1) for k, v in tensors.items()}
+        return Example(self.extents, shares)
+
+    def prepared(self, operands: Mapping[str, Any]) -> dict[str, Any]:
+        """The operands of the program, as its plans read them."""
+        found = self.sizes | {
+            name: operands[name] for name in self.program.operands if name in operands
+        }
+        for name in self.program.sparse:
+            tensor = asarray(found[name]) if is_sparse(found[name]) else found[name]
+            found[name] = tensor.convert(self.formats[name]) if name in self.formats else tensor
+        return found
+
+    def alternatives(self) -> list["Problem"]:
+        """With the matrices that are stored by columns stored by rows instead."""
+        matrices = (name for name in self.program.sparse if self.tensors[name].ndim == 2)
+        turned = {name: by_rows([0, 1]) for name in matrices if self.program.sparse[name] != 0}
+        return [Problem(self.formulas, self.given, turned)] if turned else []
+
+    def _searchable(self, formula: Formula) -> Formula | None:
+        """A result that is dense, or that has one operand's slots. Others are the planner's."""
+        reads = [each for each in accesses(formula.value) if each.indices]
+        if not reads or formula.placement or formula.like:
+            return None
+        if not all(math.prod(self.described[each.operand].shape) for each in reads):
+            return None
+        if formula.format is not None:
+            return formula if formula.format == as_format("dense", len(formula.indices)) else None
+        found = support(formula.value, self.tensors)
+        if found == EVERYWHERE or not formula.indices:
+            return formula
+        like, *others = (source for sources in found for source in sources)
+        if others or formula.prunes or not isinstance(like, Access) or ORIGIN in like.indices:
+            return None
+        format = self.tensors[like.operand].format
+        is_plain = like.operand not in self.formats and format.is_flat and format == format.sorted
+        return replace(formula, like=like) if is_plain and like.indices == formula.indices else None
+
+
+def _is_walkable(format: TensorFormat) -> bool:
+    return len(format.parts) == 1 and format.is_sparse
+
+
+def _outermost(format: TensorFormat) -> int | None:
+    root = format.axes[0]
+    return format.dimensions.index(root) if isinstance(root, Dimension) else None
