@@ -112,10 +112,14 @@ def spmm(matrix: csr_array, like) -> dict[str, Callable[[Any], Any]]:
             "torch CSR reduce": lambda X: torch.sparse.mm(A, X, "sum"),
         }
     if mkl := peers.load_mkl():
-        found["MKL"] = lambda X, call=peers.mkl_product(mkl, matrix, like.numpy()): (
-            X is like or like.copy_(X),
-            torch.from_numpy(call()),
-        )[1]
+        call = peers.mkl_product(mkl, matrix, like.numpy())
+
+        def by_mkl(X):
+            if X is not like:  # the call is bound to that one's memory
+                like.copy_(X)
+            return torch.from_numpy(call())
+
+        found["MKL"] = by_mkl
     return found
 
 

@@ -1,4 +1,4 @@
-"""Compare the superoptimizer with its peers: python benchmarks/programs.py MATRIX_FOLDER [NAME ...]"""
+"""Race the superoptimizer's peers: python benchmarks/programs.py MATRIX_FOLDER [NAME ...]"""
 
 import os
 

@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ust.codegen import expression as notation
 from ust.codegen.expression import Access, Apply, Expression, Literal, Reduce, Stored, Typed
@@ -116,7 +116,8 @@ class Algebra(EGraph):
         refs = [
             self.add(x, BOOL if conditions and not n else dtype) for n, x in enumerate(operands)
         ]
-        match (operator, *refs) if dtype.kind in _RINGS else ():
+        application: Any = (operator, *refs) if dtype.kind in _RINGS else ()
+        match application:
             case ("add", *terms):
                 return self.insert(Node(SUM, dtype, tuple(terms), (), False))
             case ("sub", left, right):

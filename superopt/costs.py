@@ -32,7 +32,7 @@ class Part(IntEnum):
 
 
 # Nanoseconds for one of each, on a few cores. They only rank plans for timing.
-_PRICES = np.array([0.008, 0.007, 0.015, 0.3, 0.004, 0.02, 0.012, 0.0, 1500.0])
+_PRICES = np.array([0.008, 0.010, 0.015, 0.3, 0.004, 0.02, 0.012, 0.0, 1500.0])
 _OPERATIONS = dict.fromkeys(["divide", "reciprocal", "sqrt", "remainder", "floor_divide"], 5)
 _OPERATIONS |= dict.fromkeys(["mask", "cast", "stored", "indicator", "and", "neg", "select"], 1)
 _OPERATIONS |= dict.fromkeys(["add", "sub", "mul", "min", "max", "abs", "or", "xor", "sign"], 1)
@@ -50,7 +50,7 @@ def nanoseconds(cost: Cost) -> Number:
 
 @dataclass(eq=False)
 class Sizes:
-    """Along each domain, the side of a tile and the number of tiles: their product is its extent."""
+    """For each domain, the side of a tile and the number of tiles, whose product is its size."""
 
     tiles: Mapping[str, Number]
     counts: Mapping[str, Number]

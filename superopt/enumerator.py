@@ -43,7 +43,7 @@ def discoveries(
     """Parts of an expression, each with a shorter term that is very likely equal to it."""
     for region in dict.fromkeys(_regions(value)) if dtype.kind in "fci" else ():
         unknowns = {x: _unknown(x, n) for n, x in enumerate(dict.fromkeys(_atoms(region)))}
-        target = notation.substitute(region, unknowns)  # type: ignore[arg-type]
+        target = notation.substitute(region, unknowns)
         # Only a sum of terms can be factored, and a product's orders are the rules' business.
         if 1 < len(abstract := _abstract(target)) <= _MOST_MONOMIALS:
             for found in _Enumeration(target, abstract, dtype, pruner).equals(stop):

@@ -89,7 +89,7 @@ class Fields:
         parts = [
             self._hash(f"{n * (operator not in _SYMMETRIC)}", x) for n, x in enumerate(operands)
         ]
-        mixed = self._hash(operator, sum(_split(part)[0] for part in parts) % P)
+        mixed = self._hash(operator, np.asarray(sum(_split(x)[0] for x in parts) % P))
         if operator in ("lt", "le"):
             mixed = self.cast(mixed & 1, BOOL)
         return mixed * ((p != 0) | (r != 0)) if operator in NEEDS_ANY else mixed
@@ -97,7 +97,7 @@ class Fields:
     def reduce(self, reducer: Reducer, values: Array, present: Array, dtype: DType) -> Array:
         if dtype == BOOL:
             either = _LOGIC[reducer.combine.operator] is np.logical_or  # type: ignore[attr-defined]
-            found = (np.any if either else np.all)(values != 0, axis=-1, where=present)  # type: ignore[operator]
+            found = (np.any if either else np.all)(values != 0, axis=-1, where=present)
             return self.cast(np.asarray(found), BOOL)
         terms = values if reducer == SUM else self._hash(reducer.name, values)
         total = _pair(*(each.sum(axis=-1) for each in _split(terms * present)))

@@ -111,7 +111,7 @@ class Form:
         return frozenset().union(*(term.rewrites for term in self.terms))
 
 
-Choice = TypeVar("Choice", Term, Form)
+Choice = TypeVar("Choice", bound=Term | Form)
 
 
 class Extractor:

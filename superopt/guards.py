@@ -1,4 +1,4 @@
-"""Run-time guards for sums that a rewrite has made liable to cancel, and the way on when one trips."""
+"""Run-time guards for the sums that a rewrite has made liable to cancel."""
 
 import math
 from dataclasses import replace

@@ -106,7 +106,8 @@ class Interpreter:
         """The results of a plan. No tile sees what another has left in a workspace."""
         for kernel in graph.kernels:
             self._allocate(kernel, everything=True)
-            for self._window in self._windows(kernel, tile):
+            for window in self._windows(kernel, tile):
+                self._window = window
                 self._allocate(kernel, everything=False)
                 for step in kernel.steps:
                     output, self._known = step.assignment.output, {}
@@ -187,12 +188,12 @@ class Interpreter:
         assert isinstance(node, Apply)
         operator, first = node.operator, BOOL if node.operator in ("mask", "select") else dtype
         parts = [self._part(x, dtype if n else first, free) for n, x in enumerate(node.operands)]
-        values, presences = zip(*parts)
+        numbers, presences = zip(*parts)
         if operator == "mask":
-            return values[1], np.asarray(arithmetic.truth(values[0]))
+            return numbers[1], np.asarray(arithmetic.truth(numbers[0]))
         if operator == "select":
-            return np.where(arithmetic.truth(values[0]), values[1], values[2]), _TRUE
-        return arithmetic.apply(operator, values, dtype), _presence(operator, presences)
+            return np.where(arithmetic.truth(numbers[0]), numbers[1], numbers[2]), _TRUE
+        return arithmetic.apply(operator, numbers, dtype), _presence(operator, presences)
 
     def _reduce(self, node: Reduce, dtype: DType) -> tuple[Array, Array]:
         indices, kept = (*node.free, *node.indices), self._shape(node.free)

@@ -17,11 +17,12 @@ from ust.formats.dtypes import accumulator_type
 from .algebra import Algebra
 from .enumerator import ENUMERATION, discoveries
 from .forms import RESTRICT, Extractor
+from .layout import laid_out
+from .placement import Placer
 from .program import Program
 from .pruning import PRUNINGS, Pruner
 from .rules import RULES, Rule, saturate
 from .sgraph import Grouper, SGraph
-from .steps import Placer
 
 Progress = Callable[
     [str, float], None
@@ -29,6 +30,7 @@ Progress = Callable[
 
 _MOST_NODES, _MOST_TERMS = 2500, 20_000
 _FORMS, _PLACEMENTS, _GROUPINGS, _FRONTIER = 24, 4, 4, 96  # how many go on from each stage
+_PLAIN = 2
 
 
 class Settings(NamedTuple):
@@ -88,7 +90,9 @@ def search(
     stopped = "it had tried everything" if dry else "the e-graph was full"
     stopped = "it ran out of time" if pruner.spent() > 0.9 else stopped
     pruner.extend()
-    frontier = tuple(plan.tidied() for plan in pruner.select(plans, _FRONTIER))
+    # Whatever the costs say, something is left if every rewrite fails a check.
+    plain = pruner.select([each for each in plans if each.rewrites <= {RESTRICT}], _PLAIN)
+    frontier = tuple(map(laid_out, dict.fromkeys([*pruner.select(plans, _FRONTIER), *plain])))
 
     pruned = {kind: pruner.counts[kind] for kind in sorted(PRUNINGS)}
     generated = {kind: n for kind, n in pruner.counts.items() if kind not in PRUNINGS}

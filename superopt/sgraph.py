@@ -15,9 +15,10 @@ from ust.codegen.expression import ORIGIN, Access, Expression, Typed, rename, tr
 from ust.formats.axes import Dimension
 
 from .costs import Cost, Number, Part, Sizes
+from .placement import Placement
 from .program import Program, domain_of, indices_over
 from .pruning import SHAPES, Pruner
-from .steps import Placement, Step
+from .steps import Step
 
 _CALL = 10  # launches that a library call is worth
 _VISIT = 100  # scalar steps that it takes to start on a tile
@@ -119,20 +120,6 @@ class SGraph:
             )
         return values[output.operand][1]
 
-    def tidied(self) -> SGraph:
-        """With the intermediates numbered in order."""
-        made = [step.name for step in self.steps if not step.name.startswith("out")]
-        names = {name: f"t{n}" for n, name in enumerate(made)}
-        kernels = [
-            replace(
-                kernel,
-                steps=tuple(step.renamed({}, names) for step in kernel.steps),
-                local=frozenset(names[name] for name in kernel.local),
-            )
-            for kernel in self.kernels
-        ]
-        return replace(self, kernels=tuple(kernels))
-
     def __str__(self) -> str:
         return "\n".join(kernel.text() for kernel in self.kernels)
 
@@ -202,7 +189,7 @@ class Grouper:
     def _tileable(self, step: Step) -> tuple[Dimension, ...]:
         """A tile can cut a sparse operand only along the axis that it stores outermost."""
         patterns = {*step.patterns.values(), *filter(None, [step.assignment.pattern])}
-        if len(patterns) > step.follows_a_pattern:  # joins and look-ups are kernels of their own
+        if len(patterns) > step.follows_a_pattern:  # a join is a kernel of its own
             return ()
         fixed = {
             index

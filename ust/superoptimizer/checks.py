@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ust.codegen.expression import Stored, masked, nodes
 from ust.codegen.kernel.operators import converted
 from ust.formats.devices import device_name
-from ust.formats.dtypes import Array, DType, accumulator_type
+from ust.formats.dtypes import Array, DType, accumulator_type, is_bfloat16
 from ust.formats.format import as_format
 from ust.planner.formula import Formula
 from ust.superopt.fields import random_pattern
@@ -44,7 +43,9 @@ def _values(result: Any) -> Array:
 
 
 def _epsilon(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).eps) if accumulator_type(dtype).kind in "fc" else 0.0
+    if is_bfloat16(dtype):
+        return 2.0**-7
+    return float(np.finfo(dtype).eps) if dtype.kind in "fc" else 0.0
 
 
 def _distance(found: Array, expected: Array) -> float:

@@ -138,7 +138,7 @@ class Superoptimized:
         )
 
 
-def _signature(value: Any, arrays: list[Any], opaque: list[Any]) -> Hashable:
+def _signature(value: Any, arrays: list[Any], opaque: list[Any]) -> Any:
     """All of some arguments but their arrays, which are numbered and added to `arrays`."""
     if isinstance(value, _CONSTANTS):
         return type(value), repr(value)

@@ -26,7 +26,7 @@ from ..tensor import Tensor
 _CONVERSION = 3.0  # nanoseconds for each entry
 
 
-def kind_of(operand: Any) -> Hashable:
+def kind_of(operand: Any) -> Any:
     """What a trace and the choice of a plan depend on."""
     if type(operand) is np.ndarray:
         return operand.shape, operand.dtype
@@ -102,7 +102,7 @@ class Problem:
 
     def prepared(self, operands: Mapping[str, Any]) -> dict[str, Any]:
         """The operands of the program, as its plans read them."""
-        found = self.sizes | {
+        found: dict[str, Any] = self.sizes | {
             name: operands[name] for name in self.program.operands if name in operands
         }
         for name in self.program.sparse:

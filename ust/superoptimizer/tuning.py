@@ -245,7 +245,7 @@ class Tuner:
 
     @cached_property
     def _as_written(self) -> tuple[float, float]:
-        """The bytes of the largest dense intermediate, and a low estimate of the seconds for all."""
+        """The bytes of the largest dense intermediate, and a low estimate of the seconds."""
         program, sizes = self.problem.program, Sizes.of(*self.problem.example)
         volumes = [0.0]
         for result in program.results:
