@@ -66,6 +66,7 @@ def test_each_function_is_sparse_exactly_if_it_keeps_zero(name):
         (lambda a: a != 0.25, False),
         (lambda a: 3 - a, False),
         (lambda a: a + 0, True),
+        (lambda a: a * 2**70, True),
         (lambda a: -a * 2.5 / 3, True),
         (lambda a: X * a, True),
         (lambda a: a / V, True),
@@ -122,6 +123,10 @@ def test_reductions_count_absent_entries_as_zero(name, axis):
     narrow, options = (200 * S).astype(np.int8), {"axis": axis, "keepdims": True}
     expected = getattr(narrow, name)(**options)
     assert_close(getattr(np, name)(ust.asarray(narrow, "coo"), **options), expected, False)
+
+
+def test_a_total_is_a_scalar():
+    assert type(csr(S).sum()) is np.float64
 
 
 @pytest.mark.parametrize("name", ["sum", "max"])
@@ -266,6 +271,7 @@ def test_map_in_place_writes_to_the_source():
         (lambda a: a.sum(2), "out of bounds"),
         (lambda a: ust.exp(a, out=np.empty(3)), r"out has shape \(3,\)"),
         (lambda a: ust.exp(a, out=np.empty((6, 7), int)), "cannot hold"),
+        (lambda a: np.ma.array(X) * a, "mask would be ignored"),
         (lambda a: a + "1", "unsupported operand"),
         (lambda a: bool(a > 0), "ambiguous"),
         (lambda a: np.linalg.inv(a), "no implementation"),

@@ -146,6 +146,10 @@ def test_concatenate(format, axis):
     check(np.concatenate(tensors, axis), np.concatenate(parts, axis))
 
 
+def test_dense_arrays_join_into_a_dense_one():
+    assert_same(ust.concatenate([MATRIX, MATRIX], 1), np.hstack([MATRIX, MATRIX]))
+
+
 def test_shapes_that_do_not_join():
     with pytest.raises(ValueError, match="differ beside axis 0"):
         ust.concatenate([sp.csr_array(MATRIX), sp.csr_array(MATRIX.T)])

@@ -50,7 +50,9 @@ def run(call: Call) -> Any:
             if call.out is not None:
                 raise TypeError("a traced function cannot write to out=; return the result instead")
             return _applied(call, [x if x is None else each.trace.lift(x) for x in call.operands])
-    return evaluate(*prepare(call), call.out)
+    result = evaluate(*prepare(call), call.out)
+    is_scalar = type(result) is np.ndarray and not result.ndim and call.out is None
+    return result[()] if is_scalar else result
 
 
 def evaluate(formula: Formula, operands: dict[str, Any], out: Any = None) -> Any:
@@ -82,7 +84,7 @@ def prepare(call: Call) -> tuple[Formula, dict[str, Any]]:
 def _as_operand(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return np.asarray(value)
-    return value[()] if type(value) is np.ndarray and not value.ndim else value
+    return value if (number := as_number(value)) is None else number
 
 
 def _kind(value: Any) -> tuple[Any, ...]:

@@ -26,17 +26,19 @@ from .interop import View
 from .interop.transfers import common_device
 from .structure import Numbers, moving, reshape
 from .tensor import Tensor
-from .tracing import library_for
+from .tracing import describe, library_for
 
 # Matrices with a segment of entries for each row, and for each column.
 _SEGMENTED = (as_format("csr", 2), as_format("csc", 2))
 
 
 def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, format: Any = None) -> Any:
-    """As in NumPy. The result is sparse, and holds only the nonzeros of a dense operand."""
+    """As in NumPy. The result is sparse if any operand is, with a dense one's nonzeros."""
     given = list(arrays)
     if not given:
         raise ValueError("concatenate needs at least one array")
+    if format is None and not any(describe(each).sparse for each in given):
+        format = "dense"
     tensors = [_sparse(each if axis is not None else reshape(each, -1)) for each in given]
     storages = [each.parts[0]._current().storage for each in tensors]
     shapes = [each.shape for each in storages]

@@ -92,7 +92,7 @@ def count_entries(x: Tensor) -> int:
 
 def nonzero(x: Any) -> tuple[Any, ...]:
     """The coordinates of the nonzero entries in C order, as an array for each axis."""
-    x = asarray(x)
+    x = asarray(x).detach()
     if x.format.is_strided:
         view = x.convert("coo")._current()
     else:

@@ -236,6 +236,8 @@ def as_number(value: Any) -> Any:
     """The Python or NumPy number that `value` is, or else None."""
     if type(value) is np.ndarray and not value.ndim:
         value = value[()]
+    elif type(value) is int and not -(2**63) <= value < 2**64:  # no kernel could take it
+        value = float(value)
     return value if isinstance(value, int | float | complex | np.generic) else None
 
 
