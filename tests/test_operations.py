@@ -271,7 +271,7 @@ def test_map_in_place_writes_to_the_source():
         (lambda a: a.sum(2), "out of bounds"),
         (lambda a: ust.exp(a, out=np.empty(3)), r"out has shape \(3,\)"),
         (lambda a: ust.exp(a, out=np.empty((6, 7), int)), "cannot hold"),
-        (lambda a: np.ma.array(X) * a, "mask would be ignored"),
+        (lambda a: a * np.ma.array(X), "mask would be ignored"),
         (lambda a: a + "1", "unsupported operand"),
         (lambda a: bool(a > 0), "ambiguous"),
         (lambda a: np.linalg.inv(a), "no implementation"),

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ust.codegen.tracing import elementwise
+from ust.codegen.tracing.steps import recalled
 from ust.codegen.tracing.symbols import Symbol, as_number, is_structural
 from ust.formats.dtypes import FLOAT16, DType, is_bfloat16
 from ust.formats.format import as_format
@@ -77,12 +79,14 @@ def prepare(call: Call) -> tuple[Formula, dict[str, Any]]:
             if len(_prepared) >= _MOST_FORMULAS:
                 _prepared.clear()
             found = _Prepared(tracing.formula_of(result), places)
-            _prepared[exact if result.trace.reads_numbers else key] = found
+            _prepared[exact if result.trace.reads else key] = found
     return found.formula, {name: operands[place] for name, place in found.places}
 
 
 def _as_operand(value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, Algebra):
+        return value
+    if isinstance(value, (list, tuple)):
         return np.asarray(value)
     return value if (number := as_number(value)) is None else number
 
@@ -109,7 +113,8 @@ def _traced(call: Call, operands: Sequence[Any]) -> tuple[Symbol, list[str | Non
 
 
 def _applied(call: Call, symbols: Sequence[Symbol | None]) -> Symbol:
-    result = call.function(*symbols, *call.options)
+    function = call.function if call.retraces else partial(recalled, call.function)
+    result = function(*symbols, *call.options)
     if call.format is None:
         return result
     format = as_format(call.format, result.ndim)

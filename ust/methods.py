@@ -56,7 +56,6 @@ class Operators:
     """What tensors and traced values have in common."""
 
     __slots__ = ()
-    __array_priority__ = 1000  # NumPy's masked arrays defer by this alone
 
     __add__, __radd__ = _operator("add")
     __sub__, __rsub__ = _operator("subtract")

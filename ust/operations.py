@@ -8,6 +8,7 @@ from typing import Any
 from ust.codegen.tracing import contractions, elementwise
 from ust.codegen.tracing.contractions import Semiring, as_semiring
 from ust.codegen.tracing.functions import mapped
+from ust.codegen.tracing.steps import recalled
 from ust.codegen.tracing.subscripts import from_sublists, parse
 from ust.codegen.tracing.symbols import Symbol
 from ust.formats.dtypes import DType
@@ -103,13 +104,18 @@ def _matmul(
     format: Any,
 ) -> Symbol:
     a, b = (x if f is None else mapped(x, f) for f, x in ((prolog_a, a), (prolog_b, b)))
-    dtype = a.trace.common_type([x for x in (a, b, alpha, beta) if x is not None])
     if compute_dtype is not None:
+        dtype = a.trace.common_type([x for x in (a, b, alpha, beta) if x is not None])
         options = products.Options(compute_dtype=compute_dtype)
         dtype, compute = products.result_types(NUMPY, dtype, dtype, options, None)
         a, b = elementwise.astype(a, compute), elementwise.astype(b, compute)
     ndim = max(a.ndim, b.ndim, 2) - (a.ndim < 2) - (b.ndim < 2)
-    result = contractions.matmul(a, b, semiring, has_out or _is_dense(format, ndim))
+    arguments = a, b, semiring, has_out or _is_dense(format, ndim)
+    result = (
+        recalled(contractions.matmul, *arguments)
+        if semiring is None
+        else contractions.matmul(*arguments)
+    )
     if alpha is not None:
         result = elementwise.multiply(alpha, result)
     if beta is not None and previous is not None:
@@ -146,7 +152,7 @@ def einsum(
 
 def _einsum(*arguments: Any) -> Symbol:
     *operands, (text, semiring, has_out, format) = arguments
-    ndim = len(parse(text, [each.shape for each in operands]).output)
+    ndim = len(parse(text, tuple(each.shape for each in operands)).output)
     return contractions.einsum(operands, text, semiring, has_out or _is_dense(format, ndim))
 
 

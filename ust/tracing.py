@@ -5,20 +5,26 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 import ust
-from ust.codegen.expression import ORIGIN, Reduce, accesses, nodes, rename
+from ust.codegen.expression import ORIGIN, Expression, Reduce, accesses, nodes, rename
 from ust.codegen.tracing import structure
-from ust.codegen.tracing.symbols import Description, Symbol, Trace, as_number
+from ust.codegen.tracing.symbols import Description, Symbol, Trace, as_number, axis_indices
 from ust.formats.axes import standard_dimensions
-from ust.formats.format import as_format
+from ust.formats.dtypes import DType, value_type
+from ust.formats.format import TensorFormat, as_format
 from ust.planner.formula import Formula
 
 from .interop import Library, is_sparse, library_of, view_of
 from .interop.numpy_arrays import NUMPY
 from .methods import Algebra, Operators
 from .products import as_dtype
+
+_OPERANDS = (Operators, np.ndarray, int, float, complex, np.generic, list, tuple)
 
 
 class Traced(Symbol, Operators):
@@ -67,6 +73,8 @@ def describe(array: Any) -> Description:
         tensor: Any = array
         storage = tensor.parts[0]._current().storage
         return Description(storage.shape, storage.val.dtype, not storage.format.is_strided)
+    if type(array) is np.ndarray:
+        return Description(array.shape, value_type(array.dtype), False)
     if is_sparse(array) and hasattr(array, "tensor_format"):  # nvmath's, which may be dense
         storage = view_of(array).storage
         return Description(storage.shape, storage.val.dtype, not storage.format.is_strided)
@@ -94,21 +102,30 @@ def start(values: Iterable[Any]) -> Trace:
 def formula_of(symbol: Symbol) -> Formula:
     """With its indices named i, j, k... in order of appearance."""
     value, trace, format = symbol.expression, symbol.trace, symbol.format
-    reductions = (node for node in nodes(value) if isinstance(node, Reduce))
-    used = [*symbol.indices, *(index for node in reductions for index in node.indices)]
-    distinct = [index for index in dict.fromkeys(used) if index != ORIGIN]
-    names = dict(zip(distinct, standard_dimensions(len(distinct))))
     if format is None and not symbol.sparse and not trace.is_everywhere(value):
         format = as_format("dense", symbol.ndim)
-    indices = tuple(names.get(index, index) for index in symbol.indices)
-    prunes = trace.prunes and symbol.sparse
-    return Formula(rename(value, names), indices, symbol.dtype, format, prunes=prunes)
+    return _formula(value, symbol.ndim, symbol.dtype, format, trace.prunes and symbol.sparse)
+
+
+@lru_cache(maxsize=4096)
+def _formula(
+    value: Expression, ndim: int, dtype: DType, format: TensorFormat | None, prunes: bool
+) -> Formula:
+    inner = (index for node in nodes(value) if isinstance(node, Reduce) for index in node.indices)
+    outer = axis_indices(ndim)
+    used = list(dict.fromkeys([*(index for index in outer if index in value.free), *inner]))
+    names = dict(zip(used, standard_dimensions(len(used))))
+    indices = tuple(names.get(index, ORIGIN) for index in outer)
+    return Formula(rename(value, names), indices, dtype, format, prunes=prunes)
 
 
 def operands_of(symbol: Symbol) -> dict[str, Any]:
-    return {
-        each.operand: symbol.trace.operands[each.operand] for each in accesses(symbol.expression)
-    }
+    return {name: symbol.trace.operands[name] for name in _names(symbol.expression)}
+
+
+@lru_cache(maxsize=4096)
+def _names(value: Expression) -> list[str]:
+    return [each.operand for each in accesses(value)]
 
 
 class Program(NamedTuple):
@@ -137,10 +154,9 @@ def trace(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Pro
 
 
 def is_array(value: Any) -> bool:
-    is_dense = hasattr(value, "__dlpack__") and as_number(value) is None
+    is_dense = hasattr(value, "__dlpack_device__") and as_number(value) is None
     return isinstance(value, Algebra) or is_dense or is_sparse(value)
 
 
 def is_operand(value: Any) -> bool:
-    is_plain = isinstance(value, Operators | list | tuple) or as_number(value) is not None
-    return is_plain or is_array(value)
+    return isinstance(value, _OPERANDS) or is_array(value)

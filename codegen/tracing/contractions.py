@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -84,14 +83,14 @@ def einsum(
     operands: Sequence[Symbol], text: str, semiring: Semiring | None = None, dense: bool = False
 ) -> Symbol:
     """A result that must be `dense` holds the semiring's identity where it has no terms."""
-    labels, output, sizes = subscripts.parse(text, [each.shape for each in operands])
+    labels, output, sizes = subscripts.parse(text, tuple(each.shape for each in operands))
     order = [*output, *(label for label in sizes if label not in output)]
     shape, inner = tuple(sizes[label] for label in order), range(len(output), len(order))
 
     def aligned(symbol: Symbol, labels: Sequence[subscripts.Label]) -> Symbol:
         axes = zip(labels, symbol.shape)
         places = [order.index(label) if size == sizes[label] else None for label, size in axes]
-        return symbol.placed(places, shape)
+        return symbol.placed(tuple(places), shape)
 
     trace, factors = operands[0].trace, list(map(aligned, operands, labels))
     if semiring is None:
@@ -103,7 +102,7 @@ def einsum(
         result = reduced(terms, inner, _reducer(semiring, terms))
         if dense and result.sparse:
             result = result.filled(Literal(semiring.identity))
-    return squeezed(replace(result, sparse=False) if dense else result, inner)
+    return squeezed(result.as_dense() if dense else result, inner)
 
 
 def _terms(semiring: Semiring, factors: Sequence[Symbol]) -> Symbol:

@@ -148,6 +148,8 @@ def where(condition: Symbol, x: Symbol, y: Symbol) -> Symbol:
     branches = (_operand(each, dtype, False) for each in (x, y))
     value = Apply("select", (condition.within(BOOL), *branches))
     result = trace.kind(trace, value, max((each.shape for each in operands), key=len), dtype)
+    if not any(each.sparse for each in operands):
+        return result
     x_vanishes, y_vanishes = (each.sparse or trace.read(each) == 0 for each in (x, y))
     if not y_vanishes or not (x_vanishes or condition.sparse):
         return result

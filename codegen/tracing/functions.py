@@ -1,7 +1,6 @@
 """Users' own functions, applied to the entries of a symbol."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ust.formats.dtypes import BOOL
@@ -20,13 +19,13 @@ def mapped(x: Symbol, function: Callable[..., Any], coordinates: bool = False) -
 def called(function: Callable[..., Any], *arguments: Symbol) -> Symbol:
     """`function` at points where all of its arguments are present. It has the first one's shape."""
     first = arguments[0]
-    returned = function(*(replace(each, sparse=False) for each in arguments))
+    returned = function(*(each.as_dense() for each in arguments))
     if returned is None or isinstance(returned, tuple):
         raise TypeError(f"{_name(function)} must return one value, not {type(returned).__name__}")
     like, result = broadcast(first, first.trace.lift(returned))
     if like.shape != first.shape:
         raise ValueError(f"{_name(function)} turns shape {first.shape} into {result.shape}")
-    return replace(result, sparse=False, number=None, shape=first.shape)
+    return result.as_dense(first.shape)
 
 
 def spanning(result: Symbol, arguments: Sequence[Symbol]) -> Symbol:
@@ -34,9 +33,11 @@ def spanning(result: Symbol, arguments: Sequence[Symbol]) -> Symbol:
 
     The sparse ones stay anyway, in the mask that the caller adds.
     """
+    sparse = [each.expression.free for each in arguments if each.sparse]
     for each in arguments:
-        spanned = [result, *(other for other in arguments if other.sparse)]
-        if set(each.expression.free).difference(*(other.expression.free for other in spanned)):
+        if not each.sparse and set(each.expression.free).difference(
+            result.expression.free, *sparse
+        ):
             either = (each.within(BOOL), result.expression, result.expression)
             result = result.holding(Apply("select", either))
     return result

@@ -24,11 +24,13 @@ from ..expression import (
     joined,
 )
 from . import elementwise
+from .steps import remembered
 from .symbols import Symbol, bound, broadcast
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 
+@remembered
 def reduced(x: Symbol, axes: Sequence[int], reducer: Reducer = SUM) -> Symbol:
     """The entries that are present, combined over axes that are kept with extent 1."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
@@ -38,10 +40,11 @@ def reduced(x: Symbol, axes: Sequence[int], reducer: Reducer = SUM) -> Symbol:
     )
 
 
+@remembered
 def squeezed(x: Symbol, axes: Sequence[int]) -> Symbol:
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     places = [kept.index(axis) if axis in kept else None for axis in range(x.ndim)]
-    return x.placed(places, tuple(x.shape[axis] for axis in kept))
+    return x.placed(tuple(places), tuple(x.shape[axis] for axis in kept))
 
 
 def _axes(x: Symbol, axis: Axes) -> tuple[int, ...]:
@@ -62,7 +65,7 @@ def mean(x: Symbol, axis: Axes, dtype: DType | None, keepdims: bool) -> Symbol:
     axes = _axes(x, axis)
     terms = elementwise.astype(x, x.trace.quotient_type(dtype or x.dtype))
     result = reduced(terms, axes)
-    if result.expression is not terms.expression:
+    if result.expression != terms.expression:
         total = result.expression
         assert isinstance(total, Reduce)
         result = result.holding(Apply("divide", (total, _size(total))))
@@ -85,7 +88,7 @@ def _extreme(reducer: Reducer, x: Symbol, axes: tuple[int, ...], keepdims: bool)
     if x.dtype.kind == "c":
         raise TypeError(f"complex values have no {reducer.name}; take their abs or real part first")
     result = reduced(x, axes, reducer)
-    if result.expression is not x.expression and x.has_gaps:
+    if result.expression != x.expression and x.has_gaps:
         best = result.expression
         assert isinstance(best, Reduce)
         count = Reduce(replace(x, expression=best.value).stored, best.indices)

@@ -16,7 +16,7 @@ def transpose(x: Symbol, axes: tuple[int, ...] | None = None) -> Symbol:
     if len(order) != x.ndim:
         raise ValueError(f"a transpose of {x.ndim} dimensions takes {x.ndim} axes, not {order}")
     shape = tuple(x.shape[axis] for axis in order)
-    return x.placed([order.index(axis) for axis in range(x.ndim)], shape)
+    return x.placed(tuple(map(order.index, range(x.ndim))), shape)
 
 
 def with_new_axes(x: Symbol, key: Any) -> Symbol:
@@ -32,7 +32,7 @@ def with_new_axes(x: Symbol, key: Any) -> Symbol:
         kept += [True] * (x.ndim - sum(whole)) if item is Ellipsis else [item is not None]
     sizes = iter(x.shape)
     places = [place for place, is_kept in enumerate(kept) if is_kept]
-    return x.placed(places, tuple(next(sizes) if is_kept else 1 for is_kept in kept))
+    return x.placed(tuple(places), tuple(next(sizes) if is_kept else 1 for is_kept in kept))
 
 
 def kept_where(condition: Symbol, x: Symbol) -> Symbol:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from operator import index
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple, TypeAlias
@@ -28,7 +29,8 @@ def from_sublists(sublists: Sequence[Iterable[Any]], output: Iterable[Any] | Non
     return text if output is None else f"{text}->{''.join(map(letter, output))}"
 
 
-def parse(text: str, shapes: Sequence[tuple[int, ...]]) -> Subscripts:
+@lru_cache(maxsize=1024)
+def parse(text: str, shapes: tuple[tuple[int, ...], ...]) -> Subscripts:
     inputs, arrow, result = text.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if len(terms) != len(shapes):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, lru_cache, reduce
 from string import ascii_uppercase
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -36,11 +36,14 @@ from ..expression import (
     substitute,
 )
 from ..support import EVERYWHERE, support
+from .steps import remembered
 
 Shape: TypeAlias = tuple[int, ...]
 S = TypeVar("S", bound="Symbol")
 
 _STRUCTURAL = range(-2, 3)  # integers that are part of a formula. Other numbers are arguments.
+_NUMBERS = (int, float, complex, np.generic)
+_ZERO = Literal(0)
 _WEAK = {"b": True, "i": 1, "u": 1, "f": 1.0, "c": 1j}
 
 
@@ -50,11 +53,12 @@ class Description(NamedTuple):
     sparse: bool
 
 
+@cache
 def axis_indices(ndim: int) -> tuple[Dimension, ...]:
     return tuple(Dimension(f"a{ndim - axis}") for axis in range(ndim))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)  # never changed, but a frozen one takes thrice as long to make
 class Symbol:
     """An array that has not been computed: `expression`, evaluated in `dtype`."""
 
@@ -69,6 +73,11 @@ class Symbol:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def signature(self) -> Hashable:
+        """All that an operation can depend on, short of reading a number."""
+        return self.expression, self.shape, self.dtype, self.sparse, type(self.number)  # type: ignore[return-value]
 
     @property
     def indices(self) -> tuple[Dimension, ...]:
@@ -114,7 +123,12 @@ class Symbol:
             self.sparse and not self.trace.is_everywhere(expression),
         )
 
-    def placed(self: S, places: Sequence[int | None], shape: Shape) -> S:
+    def as_dense(self: S, shape: Shape | None = None) -> S:
+        """The same expression, for a function that is to take it as present everywhere."""
+        return type(self)(self.trace, self.expression, shape or self.shape, self.dtype)
+
+    @remembered
+    def placed(self: S, places: tuple[int | None, ...], shape: Shape) -> S:
         """With each axis moved to its place in `shape`. One with no place has extent 1."""
         new = axis_indices(len(shape))
         names = {
@@ -126,6 +140,7 @@ class Symbol:
         value = substitute(rename(self.expression, names), {Coordinate(ORIGIN): Literal(0)})
         return replace(self, expression=value, shape=shape, format=None)
 
+    @remembered
     def coordinate(self: S, axis: int) -> S:
         """The position along an axis, as in `numpy.ogrid`."""
         index, axis = self.indices[axis], axis % self.ndim
@@ -133,13 +148,15 @@ class Symbol:
         value = Literal(0) if index == ORIGIN else Coordinate(index)
         return type(self)(self.trace, value, shape, INT64)
 
+    @remembered
     def restricted(self: S, condition: Expression) -> S:
         """Present only where a condition on sparse operands holds."""
         if condition == self.stored:
             return replace(self, sparse=True)
         return replace(self, sparse=True).holding(masked(condition, self.expression))
 
-    def filled(self: S, fill: Literal = Literal(0)) -> S:  # noqa: B008 (it is immutable)
+    @remembered
+    def filled(self: S, fill: Literal = _ZERO) -> S:
         """Dense, with `fill` at the absent points."""
         if not self.has_gaps:
             return self
@@ -158,12 +175,16 @@ class Trace:
     ) -> None:
         self._promote, self._describe, self.kind = promote, describe, kind
         # In torch, a float outranks any integer, and an array without axes counts as a number.
-        self._by_kind = promote(INT64, FLOAT16) == FLOAT16
+        self._by_kind = _ranks_by_kind(promote)
         self._lifted: dict[Hashable, Symbol] = {}
         self.operands: dict[str, Any] = {}  # arrays, and the numbers of immediate accesses
-        self.sparse: set[str] = set()
+        self.sparse: frozenset[str] = frozenset()
         self.prunes = False  # whether a mask was meant to drop entries
-        self.reads_numbers = False  # whether other numbers could give another expression
+        self.reads = 0  # how often the expression has depended on the value of an immediate
+
+    @property
+    def context(self) -> Hashable:
+        return self._promote, self.sparse
 
     def lift(self, value: Any) -> Symbol:
         """The symbol for an array or a number: the same one each time."""
@@ -184,24 +205,24 @@ class Trace:
             name = ascii_uppercase[count % 26] + str(count // 26 or "")
             shape, dtype, sparse = self._describe(value)
             self.operands[name] = value
-            self.sparse.update([name] * sparse)
-            return self.kind(self, Access(name, axis_indices(len(shape))), shape, dtype, sparse)
+            if sparse:
+                self.sparse |= {name}
+            return self.kind(self, _access(name, len(shape), False), shape, dtype, sparse)
         if is_structural(number):
             return self.literal(number)
         self.operands[name := f"c{count}"] = number
-        return replace(self.literal(number), expression=Access(name, immediate=True))
+        return self.kind(self, _access(name, 0, True), (), _type_of(type(number)), number=number)
 
     def literal(self, number: complex) -> Symbol:
-        dtype = value_type(number.dtype if isinstance(number, np.generic) else type(number))
-        return self.kind(self, Literal(number), (), dtype, number=number)
+        return self.kind(self, _literal(number), (), _type_of(type(number)), number=number)
 
     def read(self, symbol: Symbol) -> Any:
         """A symbol's number, for a decision that depends on it."""
-        self.reads_numbers |= symbol.number is not None
+        self.reads += symbol.number is not None and not isinstance(symbol.expression, Literal)
         return symbol.number
 
     def is_everywhere(self, expression: Expression) -> bool:
-        return support(expression, self.sparse) == EVERYWHERE
+        return is_everywhere(expression, self.sparse)
 
     def common_type(self, symbols: Sequence[Symbol]) -> DType:
         """Python's numbers are weak: they give their kind, but not their width."""
@@ -232,13 +253,35 @@ class Trace:
         return UINT64 if dtype.kind == "u" and not self._by_kind else INT64
 
 
+# Equal nodes that are one object compare at once.
+
+
+@lru_cache(maxsize=1024)
+def _access(name: str, ndim: int, immediate: bool) -> Access:
+    return Access(name, axis_indices(ndim), immediate)
+
+
+_literal = lru_cache(maxsize=64, typed=True)(Literal)
+_type_of: Callable[[type], DType] = cache(value_type)
+
+
+@lru_cache(maxsize=4096)
+def is_everywhere(expression: Expression, sparse: frozenset[str]) -> bool:
+    return support(expression, sparse) == EVERYWHERE
+
+
+@cache
+def _ranks_by_kind(promote: Callable[[DType, Any], DType]) -> bool:
+    return promote(INT64, FLOAT16) == FLOAT16
+
+
 def as_number(value: Any) -> Any:
     """The Python or NumPy number that `value` is, or else None."""
     if type(value) is np.ndarray and not value.ndim:
         value = value[()]
     elif type(value) is int and not -(2**63) <= value < 2**64:  # no kernel could take it
         value = float(value)
-    return value if isinstance(value, int | float | complex | np.generic) else None
+    return value if isinstance(value, _NUMBERS) else None
 
 
 def is_structural(number: Any) -> bool:
@@ -247,6 +290,8 @@ def is_structural(number: Any) -> bool:
 
 def broadcast(*symbols: Symbol) -> list[Symbol]:
     """The symbols with one shape, by NumPy's rules. Those without axes stay as they are."""
+    if len({each.shape for each in symbols} - {()}) < 2:
+        return list(symbols)
     ndim = max(each.ndim for each in symbols)
     padded = [(1,) * (ndim - each.ndim) + each.shape for each in symbols]
     extents = [set(sizes) - {1} or {1} for sizes in zip(*padded)]
@@ -257,7 +302,7 @@ def broadcast(*symbols: Symbol) -> list[Symbol]:
 
     def stretched(symbol: Symbol) -> Symbol:
         sizes = enumerate(symbol.shape, ndim - symbol.ndim)
-        return symbol.placed([at if size == shape[at] else None for at, size in sizes], shape)
+        return symbol.placed(tuple(at if size == shape[at] else None for at, size in sizes), shape)
 
     return [stretched(each) if each.shape else each for each in symbols]
 
