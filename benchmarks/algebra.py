@@ -184,7 +184,7 @@ def solver(matrices: Matrices, report: Report) -> None:
         if not even or (source.astype(bool) != source.T.astype(bool)).nnz or lengths.mean() < 5:
             continue
         weights = abs(source + source.T)
-        matrix = csr_array(scipy.sparse.diags_array(weights.sum(1) * (1 + 1e-6)) - weights)
+        matrix = csr_array(scipy.sparse.diags_array(weights.sum(1) * (1 + 1e-3)) - weights)
         b = inputs.random_dense(matrix.shape[:1], np.float64)
 
         def solve(matrix, b=b):

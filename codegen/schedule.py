@@ -20,13 +20,15 @@ class Step:
     copies: int = 1
     lanes: int = 1
     masked: bool = False
+    # It runs while any iteration is left, and copies past the end do the last one again.
+    repeats: bool = False
 
     @property
     def size(self) -> int:
         return self.copies * self.lanes
 
     def __str__(self) -> str:
-        return f"{self.copies}x{self.lanes}" + " masked" * self.masked
+        return f"{self.copies}x{self.lanes}" + " masked" * self.masked + " repeating" * self.repeats
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,14 @@ class Loop:
     )
     sliced: bool = False  # a task takes only the positions in its slice
     spread: int = 0  # on a GPU, the axis of the grid that iterations lie along: 1, 2 or 3
+    extent: int = 0  # if set, the axis is known to run from 0 to this
     jams: bool = False  # the copies of a step over stored positions share the loops inside
     # With several sparse operands, those whose coordinates it visits. The others are looked up.
     over: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         last = self.steps[-1]
-        if last.copies > 1 or (last.lanes > 1 and not last.masked):
+        if (last.copies > 1 and not last.repeats) or (last.lanes > 1 and not last.masked):
             raise ScheduleError(f"the last step of `{self}` would leave iterations over")
 
     def __str__(self) -> str:
@@ -63,6 +66,8 @@ class Loop:
             notes.insert(0, f"over {' or '.join(self.over)}")
         if self.spread:
             notes.append(f"spread along {'xyz'[self.spread - 1]}")
+        if self.extent:
+            notes.append(f"up to {self.extent}")
         if self.prefetch:
             notes.append(f"fetching {self.prefetch} ahead")
         if self.lookahead:

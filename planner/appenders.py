@@ -34,6 +34,7 @@ from ust.codegen.lowering.operands import (
     window_names,
 )
 from ust.codegen.stages import Place, Stage
+from ust.codegen.target import host
 from ust.formats.devices import module_of
 from ust.formats.dtypes import INT64, Array, DType
 from ust.formats.inverse import invert
@@ -41,6 +42,7 @@ from ust.formats.storage import Storage, level_bounds, val_shape
 
 from . import balance, memory
 from .allocation import result_type
+from .appends import vectorised
 from .steps import Append
 from .threads import is_brief, threads_for
 
@@ -139,11 +141,13 @@ class CpuAppender(Appender):
     def __init__(
         self, step: Append, storages: Mapping[str, Storage], entries: int = _NARROW
     ) -> None:
-        super().__init__(step, storages, entries)
+        super().__init__(vectorised(step, storages, host()), storages, entries)
         self.threads = threads = threads_for(step.work / 4)
         each = min(_TASKS_PER_THREAD, max(1, int(step.work / threads / _TASK_WORK)))
         self.tasks = threads * each if threads > 1 else 1
-        room = min(_STAGED_BYTES / threads / self.entry_bytes, 8 * step.most_entries + 64)
+        room = min(
+            _STAGED_BYTES / threads / self.entry_bytes, 8 * step.most_entries + 2 * step.work + 64
+        )
         self.room = np.zeros((threads, ROOM_WORDS), INT64)
         self.room[:, :2] = (np.arange(threads)[:, None] + [0, 1]) * int(room)
         self.staged = int(self.room[:, 0].sum())

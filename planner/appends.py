@@ -1,16 +1,18 @@
 """The step, and the format, for a result whose pattern the loops discover."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
 from ust.codegen.expression import Access, Assignment, Coordinate, Expression, accesses
-from ust.codegen.schedule import Loop, Schedule
+from ust.codegen.schedule import Loop, Schedule, Step
 from ust.codegen.support import ordered
+from ust.codegen.target import Cpu
 from ust.formats.axes import Dimension, standard_dimensions
 from ust.formats.dtypes import DType, accumulator_type
 from ust.formats.format import TensorFormat, build
 from ust.formats.levels import Compressed, Dense, Level, Singleton
+from ust.formats.storage import Storage
 
 from .formula import Placement
 from .joins import Join
@@ -126,3 +128,30 @@ def _added(
         Append(assignment, dtype, followers, join.schedule, format, *sizes, prunes, placement)
     )
     return result
+
+
+def vectorised(step: Append, storages: Mapping[str, Storage], cpu: Cpu) -> Append:
+    """Lanes along the one operand that leads the last loop, if a mask can pack what they keep."""
+    schedule, assignment = step.schedule, step.assignment
+    *loops, last = schedule.loops
+    if not cpu.mask_registers or assignment.reductions or len(last.over) != 1 or last.lookahead:
+        return step
+    leaders = (e for e in accesses(assignment.value) if e.operand not in dict(step.followers))
+    sparse = [each for each in leaders if storages[each.operand].format.is_sparse]
+    inner = [last]
+    for access in sparse:
+        storage = storages[access.operand]
+        axes = storage.format.axes_over(access.indices)
+        k = axes.index(last.axis) if last.axis in axes else None
+        if access.operand in last.over and k is not None:
+            run = storage.format.run(k)
+            if not storage.format.levels[k].branches and not any(each.lookahead for each in loops):
+                if len(sparse) > 1 or not storage.format.groups(run.start):
+                    return step
+                loops, inner = [*schedule.loops[: -len(run)]], [*schedule.loops[-len(run) :]]
+        elif k is not None and not storage.format.levels[k].full:
+            if (access.operand, k) not in schedule.tables:
+                return step
+    lanes = cpu.vector_bytes // max(8, step.dtype.itemsize)
+    inner[0] = replace(inner[0], steps=(Step(1, lanes, masked=True),))
+    return replace(step, schedule=replace(schedule, loops=(*loops, *inner)))

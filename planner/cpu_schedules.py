@@ -97,11 +97,24 @@ class _LevelTiler(dense_schedules.Tiler):
             {last.axis, *last.axis.dimensions}
         )
         if alone and unclipped and level.branches and not level.coded:
-            last = replace(last, steps=self.tiles([_JAM], 1), jams=not level.full)
+            length = self.problem.segment_length(self.last)
+            counts = [8, 4] if length >= 24 and sums == 1 and self.cpu.registers > 16 else [4]
+            # Doing an entry again is cheaper than a branch on how many are left, if it only stores.
+            again = self.problem.is_output(last.axis) and bool(self.problem.assignment.pattern)
+            ends = [Step(4, repeats=True)] if again and not level.full else [Step(4), Step()]
+            last = replace(last, steps=(*map(Step, counts[:-1]), *ends), jams=not level.full)
         extent = self.problem.extents[vector]
         lanes = self.lanes // 2 if extent <= self.lanes // 2 else self.lanes
-        along = self.stream(lanes, 2) if extent > lanes else self.tiles([1], lanes)
-        return [*loops, last, *summed, Loop(vector, along)]
+        if extent.bit_count() == 1 and lanes <= extent <= 8 * lanes:  # few such sizes occur
+            along = Loop(
+                vector, (Step(extent // lanes, lanes), Step(1, lanes, masked=True)), extent=extent
+            )
+        else:
+            copies = next(count for count in (4, 2, 1) if extent >= count * lanes or count == 1)
+            along = Loop(
+                vector, tuple(dict.fromkeys([Step(copies, lanes), *self.tiles([1], lanes)]))
+            )
+        return [*loops, last, *summed, along]
 
     def _diagonal_rows(self) -> Dimension | None:
         problem, diagonal = self.problem, self.problem.diagonal

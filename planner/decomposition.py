@@ -28,7 +28,7 @@ from ust.codegen.expression import (
     substitute,
     typed_children,
 )
-from ust.codegen.support import is_sparse, ordered
+from ust.codegen.support import ordered
 from ust.formats.axes import Dimension
 from ust.formats.dtypes import BOOL, INT64, DType, accumulator_type
 
@@ -37,7 +37,7 @@ from .kernels import Kernels, Request
 from .ordering import Factor, contraction_order
 from .steps import Described, Step
 from .tensors import Tensors
-from .terms import Product, hoisted, with_bare_presence, without_idle_casts
+from .terms import Product, with_bare_presence, without_idle_casts
 
 
 def decompose(
@@ -221,9 +221,7 @@ class _Decomposer:
         if reduction.reducer == SUM:
             term = self._ordered(term, reduction.free, dtype)
         left = tuple(index for index in term.free if index in reduction.indices)
-        result = Reduce(term, left, reduction.reducer)
-        several = len(tensors.patterns(term)) > 1 and is_sparse(term, result.free, tensors.sparse)
-        return hoisted(result) if several and left else result
+        return Reduce(term, left, reduction.reducer)
 
     def _ordered(self, term: Expression, kept: Sequence[Dimension], dtype: DType) -> Expression:
         """The last group of factors in the best order, with steps for the groups before it."""
@@ -270,8 +268,6 @@ class _Decomposer:
             if self.tensors.is_everywhere(term):
                 term = self._densified(term, dtype, asked=False)
             last = Reduce(term, summed) if summed else term
-            if isinstance(last, Reduce) and len(self.tensors.patterns(term)) > 1 and not dense:
-                last = hoisted(last)
             self.stored[value, dtype] = self.kernels.add(last, Request(value.free, dtype, dense))
         return Product((), (self.stored[value, dtype],))
 

@@ -85,9 +85,10 @@ class Joiner:
     def listing_cost(self) -> float:
         """Of storing every term, and then sorting and adding them."""
         assert self.reduction is not None
-        points = self._points(self.reduction.value, (*self.outputs, *self.summed))
-        read = sum(self.tensors[each.operand].entries for each in self.sparse)
-        return (points + read) * _SORT + 2 * _SMALL
+        term = self.reduction.value
+        orders = self._induced((*self.outputs, *self.summed))
+        listing = min((self._join(term, order, order) for order in orders), key=lambda j: j.cost)
+        return listing.cost + listing.entries * _SORT + 2 * _SMALL
 
     def _joins(self, preferred: Order, prunes: bool) -> Iterator[Join]:
         for outputs in dict.fromkeys([preferred, *self._induced(self.outputs)]):

@@ -32,7 +32,7 @@ from .formula import Placement
 from .joins import Joiner, affords_root, is_searchable, nested_format
 from .steps import Compute, Described, Multiply, Unwrap, Wrap
 from .tensors import Tensors
-from .terms import Product, is_linear
+from .terms import Product, hoisted, is_linear
 
 _WORTH_BLAS = 2**14  # multiplications
 
@@ -176,6 +176,9 @@ class Kernels:
         driver, first = patterns[0], reductions[0]
         if len(patterns) > 1:
             kept = first.free or driver.indices[:1]
+            # A third pattern can serve as a mask, which keeps the loops' work in a workspace.
+            masks = [e for e in patterns if len(patterns) > 2 and set(first.free) < set(e.indices)]
+            kept = min(masks, key=lambda e: tensors[e].entries).indices if masks else kept
             summed = tuple(index for index in first.indices if index not in kept)
             partial = Reduce(first.value, summed, first.reducer) if summed else first.value
             terms = self.compute(partial, Request(kept, dtype, dense=False, prunes=True))
@@ -266,7 +269,7 @@ class Kernels:
         for other in tensors.patterns(driver, value)[1:]:
             if not is_searchable(tensors[other]):
                 value = self._converted(value, other, self._searchable(other))
-        old, value = tensors[driver], self._distinct(value, driver)
+        old, value = tensors[driver], self._distinct(_hoisting(value, dtype), driver)
         format, same = tensors.format(driver), set(indices) == set(driver.indices)
         has_gaps = format.is_coded or self._overhangs(driver)
         plain = same and not outer_reductions(value, dtype) and not (request.like and has_gaps)
@@ -300,6 +303,8 @@ class Kernels:
 
     def _appended(self, value: Expression, request: Request) -> Access:
         tensors, dtype, placement = self.tensors, accumulator_type(request.dtype), request.placement
+        if len(tensors.patterns(value)) > 1:
+            value = _hoisting(value, dtype)
         value = self._distinct(value)
         patterns, extents = tensors.patterns(value), tensors.extents(value)
         assignment = Assignment(Access("out", request.indices), value, dtype)
@@ -345,6 +350,10 @@ class Kernels:
             return self.add(terms, request)
         total = self.add(terms, Request(reduction.free, dtype, dense=False))
         return self.add(substitute(assignment.value, {reduction: total}), request)
+
+
+def _hoisting(value: Expression, dtype: DType) -> Expression:
+    return substitute(value, {each: hoisted(each) for each in outer_reductions(value, dtype)})
 
 
 def _reindexed(format: TensorFormat, access: Access, indices: Sequence[Dimension]) -> TensorFormat:

@@ -62,6 +62,9 @@ class Pipeline:
         }
         if not isinstance(target, Cpu):
             fusions = [Fusion((each,)) for fusion in fusions for each in fusion.assignments]
+        read = (e for fusion in fusions for each in fusion.assignments for e in each.accesses)
+        given = (each for each in read if each.operand in operands)
+        self._extents = {d: n for e in given for d, n in zip(e.indices, operands[e.operand].shape)}
         self._last_read = {
             access.operand: n
             for n, fusion in enumerate(fusions)
@@ -113,10 +116,12 @@ class Pipeline:
         def moved(place: PerTask[Place], itemsize: int) -> PerTask[Place]:
             if isinstance(place, list):
                 return [moved(each, itemsize) for each in place]  # type: ignore[misc]
-            if not isinstance(place.memory, str) or place.memory in (SCRATCH, *self.inputs):
+            if not isinstance(place.memory, str) or place.memory == SCRATCH:
                 return place
-            offset = place.offset + self._places.get(place.memory, Place("")).offset
-            return Place(SCRATCH, offset + self.scratch_bytes // itemsize)
+            name, start = self._places.get(place.memory, Place(place.memory))
+            if name != _TEMPORARIES:
+                return Place(name, start + place.offset)
+            return Place(SCRATCH, start + place.offset + self.scratch_bytes // itemsize)
 
         sizes = {
             each.name: each.dtype.itemsize
@@ -172,7 +177,8 @@ class Pipeline:
         """Lay the output out. If it needs only one tile's room, give that many bytes."""
         output, pattern, name = assignment.output, assignment.pattern, assignment.output.operand
         dtype, read = self.results.get(name, assignment.dtype), assignment.accesses[:-1]
-        extents = {d: n for e in read for d, n in zip(e.indices, self.storages[e.operand].shape)}
+        extents = self._extents
+        extents |= {d: n for e in read for d, n in zip(e.indices, self.storages[e.operand].shape)}
         shape, order = tuple(extents[d] for d in output.indices), order or output.indices
         if pattern is None:
             storage = Storage.dense(memory.layout(shape, dtype, range(len(shape))))
@@ -209,8 +215,27 @@ class Pipeline:
             self._reserve(name, nbytes, dtype)
         return nbytes if tiles else 0
 
+    def _viewed(self, access: Access) -> Access:
+        """An operand with `ORIGIN` or an index twice, as a view that has neither."""
+        if access.indices == access.free:
+            return access
+        if access.operand in self.slots or access.operand not in self.inputs:
+            raise ScheduleError(f"only a dense operand can be read as `{access}`")
+        array, name = (
+            self.storages[access.operand].strided,
+            f"{access.operand}_view{len(self._places)}",
+        )
+        steps = list(zip(access.indices, array.strides))
+        strides = [sum(stride for d, stride in steps if d == index) for index in access.free]
+        shape = [array.shape[access.indices.index(index)] for index in access.free]
+        self.storages[name] = Storage.dense(memory.without_data(shape, array.dtype, strides))
+        self._places[name] = self._places[access.operand]
+        return Access(name, access.free)
+
     def _problem(self, assignment: Assignment) -> Problem:
         """The operand whose slots the sparse tensors have leads, whether or not it is read."""
+        views = {each: self._viewed(each) for each in accesses(assignment.value)}
+        assignment = replace(assignment, value=substitute(assignment.value, views))
         leaders = {
             each: Access(
                 self.slots[each.operand][0],

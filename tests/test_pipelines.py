@@ -129,3 +129,15 @@ def test_a_read_outside_the_tile_is_refused():
     steps = define(at("t", i, j), at("X", i, j)), define(at("out", i, j), at("t", j, i))
     with pytest.raises(ScheduleError, match="outside the tile"):
         Fused([Fusion(steps, ((i, 2),))], {"out": FLOAT}, {})({"X": random(4, 4)})
+
+
+def test_unit_axes_diagonals_and_broadcast_results(run):
+    x, scale = random(6, 6), random(6, 1)
+    rows = define(at("t", i, e.ORIGIN), apply("mul", at("X", i, i), at("S", i, e.ORIGIN)))
+    steps = [
+        rows,
+        define(at("out", i, e.ORIGIN, j), at("t", i, e.ORIGIN)),
+        define(at("u", j), at("X", j, j)),
+    ]
+    expected = np.broadcast_to((x.diagonal() * scale[:, 0])[:, None, None], (6, 1, 6))
+    np.testing.assert_allclose(run(steps, (), X=x, S=scale)[0], expected, strict=True)

@@ -9,12 +9,13 @@ from functools import partial
 from ust.formats.dtypes import BOOL, INT64
 
 from ..functions import VECTORISED, definition
-from ..kernel.algebra import cast, lane, load
+from ..kernel.algebra import cast, lane, lane_count, load, ramp
 from ..kernel.nodes import (
     INDEX,
     ONE,
     THREAD,
     TRUE,
+    ZERO,
     Assign,
     Block,
     Broadcast,
@@ -30,7 +31,6 @@ from ..kernel.nodes import (
     Lane,
     LaneBits,
     LaneCount,
-    LaneRun,
     LaneScan,
     LaneSum,
     Load,
@@ -38,6 +38,7 @@ from ..kernel.nodes import (
     Packed,
     Prefetch,
     Ramp,
+    Shuffle,
     Store,
     Type,
     Var,
@@ -236,8 +237,8 @@ class _Function(Instructions):
                 )
             case Lane(value, number):
                 return self.pick(self.evaluate(value), [number])
-            case LaneRun(value, first):
-                return self.pick(self.evaluate(value), range(first, first + type.lanes))
+            case Shuffle(first, second, picks):
+                return self.pick(self.evaluate(first), picks, self.evaluate(second))
             case Packed(base, mask):
                 return self.evaluate(base - 1 + LaneScan(cast(mask, INT64), type=type))
             case LaneScan(value):
@@ -315,6 +316,12 @@ class _Function(Instructions):
 
     def store(self, buffer: Buffer, index: Expr, value: Value, mask: Expr) -> None:
         type = _in_memory(buffer, index)
+        if isinstance(index, Packed) and type == parts(type) and mask == index.mask:
+            # In a register first, since compressing straight to memory is very slow on Zen 4.
+            value, run = self.cast(value, type.dtype), ramp(ZERO, type.lanes)
+            kept = self.evaluate(mask), f"{type_name(type)} undef"
+            value = self.intrinsic("experimental.vector.compress", value, *kept)
+            index, mask = run + index.base, run < lane_count(mask)
         real, (address, scattered) = parts(type), self.address(buffer, index, mask, "%discarded")
         value = self.cast(value, type.dtype)
         if scattered or (mask != TRUE and type.lanes > 1):

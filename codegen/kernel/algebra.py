@@ -6,7 +6,7 @@ arithmetic keeps a `Ramp` a ramp, which is how a vector access is known to be co
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -26,11 +26,11 @@ from .nodes import (
     Lane,
     LaneBits,
     LaneCount,
-    LaneRun,
     LaneSum,
     Load,
     Op,
     Ramp,
+    Shuffle,
     Type,
 )
 from .operators import CHOICES, COMPARISONS, OPERATORS, converted
@@ -105,9 +105,9 @@ def lane(value: Expr, number: int) -> Expr:
     return Lane(value, number, type=Type(value.type.dtype))
 
 
-def halves(value: Expr) -> tuple[Expr, Expr]:
-    half = value.type._replace(lanes=value.type.lanes // 2)
-    return LaneRun(value, 0, type=half), LaneRun(value, half.lanes, type=half)
+def shuffle(first: Expr, second: Expr, picks: Iterable[int]) -> Expr:
+    chosen = tuple(picks)
+    return Shuffle(first, second, chosen, type=Type(first.type.dtype, len(chosen)))
 
 
 def lane_sum(value: Expr) -> Expr:

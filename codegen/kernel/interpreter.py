@@ -25,13 +25,13 @@ from .nodes import (
     Lane,
     LaneBits,
     LaneCount,
-    LaneRun,
     LaneScan,
     LaneSum,
     Load,
     Op,
     Packed,
     Ramp,
+    Shuffle,
     Store,
     Tile,
     TileProduct,
@@ -118,8 +118,8 @@ class _Machine:
                 )
             case Lane(value, number):
                 return self.evaluate(value)[number]
-            case LaneRun(value, first):
-                return self.evaluate(value)[first : first + expression.type.lanes]
+            case Shuffle(first, second, picks):
+                return np.concatenate([self.evaluate(first), self.evaluate(second)])[list(picks)]
             case Packed(base, mask):
                 return self.evaluate(base) + self.evaluate(mask).cumsum() - 1
             case LaneScan(value):

@@ -108,7 +108,7 @@ class Ramp(Expr):
 
 @dataclass(frozen=True)
 class Packed(Expr):
-    """Consecutive numbers from `base`, in the lanes that are on. As an index, it expands a run."""
+    """Consecutive numbers from `base`, in the lanes that are on. It expands or fills a run."""
 
     base: Expr
     mask: Expr
@@ -128,11 +128,12 @@ class Lane(Expr):
 
 
 @dataclass(frozen=True)
-class LaneRun(Expr):
-    """Neighbouring lanes of a vector, from `first`. Only a CPU has it."""
+class Shuffle(Expr):
+    """Some lanes of two vectors, the second's numbered after the first's. Only a CPU has it."""
 
-    value: Expr
-    first: int
+    first: Expr
+    second: Expr
+    picks: tuple[int, ...]
 
 
 @dataclass(frozen=True)

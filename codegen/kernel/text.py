@@ -19,7 +19,6 @@ from .nodes import (
     Lane,
     LaneBits,
     LaneCount,
-    LaneRun,
     LaneScan,
     LaneSum,
     Load,
@@ -27,6 +26,7 @@ from .nodes import (
     Packed,
     Prefetch,
     Ramp,
+    Shuffle,
     Store,
     Tile,
     TileProduct,
@@ -109,8 +109,8 @@ def _text(expression: Expr, nested: bool = False) -> str:
             return f"ramp{expression.type.lanes}({_text(base)}, {_text(stride)})"
         case Lane(value, number):
             return f"{_text(value, True)}.{number}"
-        case LaneRun(value, first):
-            return f"{_text(value, True)}.{first}:{first + expression.type.lanes}"
+        case Shuffle(first, second, picks):
+            return f"shuffle({_text(first)}, {_text(second)}, {list(picks)})"
         case Packed(base, mask):
             return f"packed({_text(base)}, {_text(mask)})"
         case LaneScan(value):

@@ -18,7 +18,7 @@ from ust.formats.inverse import closure
 from ust.formats.storage import StorageType
 
 from ..expression import Access, Assignment, Expression, Reduce, accesses
-from ..kernel.algebra import cast, constant, load
+from ..kernel.algebra import broadcast, cast, constant, lane_count, load
 from ..kernel.builder import KernelBuilder, parameter
 from ..kernel.nodes import THREAD, TRUE, ZERO, Buffer, Expr, Kernel
 from ..schedule import Loop, Schedule
@@ -131,12 +131,19 @@ class _Appender:
         present = self.nest.may_hold(values.point, values.totals)
         if self.appending.prunes:
             present = values.present(value)
-        position = self.builder.let("position", self.cursor)
-        fits = fits or self.builder.let("fits", position < self.limit)
+        position, lanes = self.builder.let("position", self.cursor), values.point.lanes
+        if lanes > 1:
+            present = self.builder.let("present", broadcast(present & values.point.mask, lanes))
+            end = self.builder.let("end", position + lane_count(present))
+            fits = self.builder.let("fits", present & (end <= self.limit))
+            position = self.builder.packed(position, fits)
+        else:
+            end = position + cast(present, INT64)
+            fits = fits or self.builder.let("fits", position < self.limit)
         self._place(values, position, fits)
         read = values.if_present if self.appending.prunes else values.value
         self.builder.store(self.output.val, position, read(value, dtype), fits)
-        self.builder.assign(self.cursor, position + cast(present, INT64))
+        self.builder.assign(self.cursor, end)
 
     def _append_block(self, loops: Sequence[Loop], point: Point) -> None:
         builder, output, value = self.builder, self.output, self.assignment.value

@@ -31,7 +31,7 @@ def looked_up(point: Point, operand: Operand, tables: Collection[tuple[str, int]
             return replace(point, tabled=point.tabled | {key})
         at = operand.axes[k].at(outer)
         if key in point.tabled:
-            span = Table(operand, k).find(segment, at)
+            span = Table(operand, k).find(segment, at, point.mask)
         else:
             span = search(builder, segment, outer, at)
         point = replace(point, spans={**point.spans, key: span})
@@ -83,8 +83,10 @@ class Table:
             place = self.origin + coordinate_at(segment, outer, position)
             self.builder.store(self.buffer, place, position + 1)
 
-    def find(self, segment: Segment, coordinate: Expr) -> Span:
-        end = self.builder.let("end", cast(load(self.buffer, self.origin + coordinate), INT64))
+    def find(self, segment: Segment, coordinate: Expr, mask: Expr) -> Span:
+        end = self.builder.let(
+            "end", cast(load(self.buffer, self.origin + coordinate, mask), INT64)
+        )
         present = self.builder.let("present", (segment.start < end) & (end <= segment.stop))
         start = self.builder.let("position", select(present, end - 1, 0))
         return Span(start, self.builder.let("present", cast(present, INT64)))

@@ -170,7 +170,7 @@ class Nest:
 
     def _counted(self, loop: Loop, points: Points) -> Iterator[Points]:
         """A loop over every coordinate of an axis, with bounds that keep it inside the tensor."""
-        start, stop = self.window(loop.axis)
+        start, stop = (ZERO, constant(loop.extent)) if loop.extent else self.window(loop.axis)
         for axis in self._completed(loop.axis, points[0]):
             if axis != loop.axis:
                 form = self.forms[axis]

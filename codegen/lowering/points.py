@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ust.formats.levels import Cursor
 
-from ..kernel.algebra import load, select
+from ..kernel.algebra import access_mask, load, select
 from ..kernel.nodes import ONE, TRUE, ZERO, Expr
 from .operands import Coordinates, Operand
 
@@ -37,6 +37,10 @@ class Point:
     def turn(self) -> int:
         """Which copy this is in the innermost loop."""
         return self.copies[-1] if self.copies else 0
+
+    @property
+    def lanes(self) -> int:
+        return max((each.type.lanes for each in self.coordinates.values()), default=1)
 
     def span(self, operand: Operand, k: int) -> Span:
         """The operand's place in level `k`. Raises KeyError if the loops so far leave it open."""
@@ -73,8 +77,9 @@ class Point:
         if operand.name in self.values:
             return self.values[operand.name]
         index, span = self.index(operand), self.span(operand, operand.format.tail - 1)
+        active, present = access_mask(index, self.mask), span.length > 0
         if span.readable:
-            value = select(span.length > 0, load(operand.val, index, self.mask), 0)
+            value = select(present, load(operand.val, index, active), 0)
         else:
-            value = load(operand.val, index, self.mask & (span.length > 0))
+            value = load(operand.val, index, active & present)
         return operand.builder.let(operand.name, value)

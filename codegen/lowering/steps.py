@@ -19,7 +19,7 @@ def steps(
     resume = builder.variable("resume", start)
     most_left = None
     for step, following in zip(loop.steps, (*loop.steps[1:], None)):
-        leaves = step.size - (step.lanes if step.masked else 1)
+        leaves = 0 if step.repeats else step.size - (step.lanes if step.masked else 1)
         if step.copies == 1 and following == Step(1, step.lanes, masked=True) and not static:
             leaves = step.size
         once = most_left is not None and most_left <= step.size
@@ -27,6 +27,8 @@ def steps(
             identifier(loop.axis), start, stop - leaves, step.size, loop.spread, once
         ):
             *full, last = (ramp(counter + at, step.lanes) for at in range(0, step.size, step.lanes))
+            if step.repeats:
+                *full, last = (builder.let("at", each.min(stop - 1)) for each in (*full, last))
             mask = builder.let("mask", last < stop) if step.masked else TRUE
             yield [*((copy, TRUE) for copy in full), (last, mask)]
             if following and not static:

@@ -1,11 +1,12 @@
 """Reductions in registers."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from ust.formats.dtypes import DType
 
 from ..expression import SUM, Reduce
-from ..kernel.algebra import apply, broadcast, constant, halves, lane_sum, select
+from ..kernel.algebra import apply, broadcast, constant, lane, lane_sum, select, shuffle
 from ..kernel.nodes import FALSE, TRUE, Expr, Var
 from ..schedule import Loop, Step
 from .loops import Nest, Points
@@ -38,7 +39,8 @@ def reduce_over(
             values = nest.at(point)
             for each in sums[point.copies[:depth]]:
                 each.add(values)
-    return [{each.reduction: each.total() for each in sums[point.copies]} for point in points]
+    columns = (_totals(column) for column in zip(*(sums[point.copies] for point in points)))
+    return [dict(zip(reductions, row)) for row in zip(*columns)]
 
 
 def accumulated(values: Values, reduction: Reduce, before: Expr, fused: bool) -> Expr:
@@ -66,12 +68,11 @@ class _Sum:
         self.nest, self.builder, self.point, self.reduction = nest, nest.builder, point, reduction
         self.vector_loops = [loop for loop in loops if loop.steps[0].lanes > 1]
         steps = self.vector_loops[0].steps if self.vector_loops else (Step(),)
-        lanes = max((each.type.lanes for each in point.coordinates.values()), default=1)
         identity = constant(reduction.reducer.identity.value, dtype)
         self.onto, self.turns = onto, {}
         for width in dict.fromkeys(step.lanes for step in steps):
             count = loops[-1].partial_sums if loops and width == steps[0].lanes else 1
-            initial = [broadcast(identity, lanes * width)] * count
+            initial = [broadcast(identity, point.lanes * width)] * count
             if onto and width == 1:
                 initial[0], self.onto = point.value(onto), None
             self.turns[width] = [self.builder.variable("sum", each) for each in initial]
@@ -90,21 +91,37 @@ class _Sum:
         if self.found:
             self.builder.assign(self.found, self.found | active)
 
-    def total(self) -> Total:
-        parts = [self.point.value(self.onto)] if self.onto else []
-        for width, turns in self.turns.items():
-            parts.append(self._across(self._tree(turns)) if width > 1 else self._tree(turns))
-        return Total(self._tree(parts), self.found or TRUE)
-
-    def _tree(self, parts: Sequence[Expr]) -> Expr:
+    def tree(self, parts: Sequence[Expr]) -> Expr:
         if not (half := len(parts) // 2):
             return parts[0]
-        sides = self._tree(parts[:half]), self._tree(parts[half:])
+        sides = self.tree(parts[:half]), self.tree(parts[half:])
         return combined(self.builder, self.reduction.reducer, *sides)
 
-    def _across(self, vector: Expr) -> Expr:
-        if self.reduction.reducer == SUM:
-            return lane_sum(vector)
-        while vector.type.lanes > 1:
-            vector = self._tree(halves(self.builder.let("lanes", vector)))
-        return vector
+    def across(self, vectors: list[Expr]) -> list[Expr]:
+        """The total of each vector. Halving two at once into one takes a third of the steps."""
+        count, lanes = len(vectors), vectors[0].type.lanes
+        if count.bit_count() > 1 or count > lanes:
+            half = min(1 << (count - 1).bit_length() - 1, lanes)
+            return self.across(vectors[:half]) + self.across(vectors[half:])
+        if count == 1 and self.reduction.reducer == SUM:
+            return [lane_sum(vectors[0])]
+        for width in (lanes >> n for n in range(1, lanes.bit_length())):
+            # Each run of twice this width belongs to one total.
+            pairs = list(zip(vectors[::2], vectors[1::2])) or [(vectors[0], vectors[0])]
+            every = range(min(len(vectors), 2) * vectors[0].type.lanes)
+            picks = [[n for n in every if n // width % 2 == side] for side in range(2)]
+            let = partial(self.builder.let, "lanes")
+            pairs = [(let(first), let(second)) for first, second in pairs]
+            vectors = [self.tree([shuffle(*pair, side) for side in picks]) for pair in pairs]
+        totals = self.builder.let("totals", vectors[0])
+        return [lane(totals, n) for n in range(count)] if count > 1 else [totals]
+
+
+def _totals(sums: Sequence[_Sum]) -> list[Total]:
+    """Of one reduction, at points that have shared their loops."""
+    parts = [[each.point.value(each.onto)] if each.onto else [] for each in sums]
+    for width in sums[0].turns:
+        found = [each.tree(each.turns[width]) for each in sums]
+        for own, part in zip(parts, sums[0].across(found) if width > 1 else found):
+            own.append(part)
+    return [Total(each.tree(own), each.found or TRUE) for each, own in zip(sums, parts)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from ust.codegen.cuda.launch import cupy, gpu
 from ust.codegen.expression import Assignment, Reduce, accesses, nodes
+from ust.codegen.schedule import ScheduleError
 from ust.codegen.support import EVERYWHERE, support
 from ust.codegen.target import Target, host
 from ust.formats.dtypes import DType
@@ -18,7 +19,7 @@ from ust.formats.storage import Storage
 from ust.formats.validation import readable
 from ust.planner import conversion, memory
 from ust.planner.formula import Formula
-from ust.planner.fusion import Fusion
+from ust.planner.fusion import Fusion, without_unit_axes
 from ust.planner.pipeline import Pipeline
 
 from .. import tensor
@@ -137,7 +138,8 @@ class _Native:
     def __init__(
         self, fusions: Sequence[Fusion], results: Mapping[str, DType], patterns: Mapping[str, str]
     ) -> None:
-        self.fusions, self.results, self.patterns = fusions, results, patterns
+        self.fusions, self.units = without_unit_axes(fusions)
+        self.results, self.patterns = results, patterns
         made = {each.output.operand for fusion in fusions for each in fusion.assignments}
         read = {
             each.operand: each.immediate for each in _reads(fusions) if each.operand not in made
@@ -189,7 +191,10 @@ class _Native:
         for name in self.results:
             storage = pipeline.storages[name]
             sparse = name in pipeline.slots
-            allocate = (NUMPY.on(library.device) if sparse else library).allocator(storage.val)
+            if sparse and self.units[name]:
+                raise ScheduleError("a sparse result cannot have an axis that no index runs along")
+            layout = np.expand_dims(storage.val, self.units[name])
+            allocate = (NUMPY.on(library.device) if sparse else library).allocator(layout)
             allocators.append(allocate)
             place = list(self.reads).index(self.patterns[name]) if sparse else 0
             wraps.append(partial(_sparse_result, library, storage, place) if sparse else None)

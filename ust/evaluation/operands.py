@@ -23,6 +23,7 @@ from ..interop.transfers import common_device
 
 T = TypeVar("T")
 _MOST_PROGRAMS = 64
+_GLANCE = 256  # indices that are compared first, since most patterns differ there already
 Held: TypeAlias = View | Array  # a sparse tensor, or a strided array; a number is on the host
 
 
@@ -88,7 +89,7 @@ class Operands:
     def _sparse_key(self, name: str, view: View) -> Hashable:
         storage = view.storage
         format, val = storage.format, storage.val
-        pattern = next(other for other, its in self.sparse if its.shares_pattern(view))
+        pattern = next(other for other, its in self.sparse if its is view or _alike(its, view))
         regular = not format.levels[-1].elastic or storage.bounds == list(
             level_bounds(format, storage.shape)
         )
@@ -106,6 +107,27 @@ class Operands:
 def programs_of(view: View) -> dict[Hashable, Any]:
     """Where to keep what depends on a tensor's pattern, but not on its values."""
     return _owner(view).programs
+
+
+def _alike(first: View, second: View) -> bool:
+    """Whether two tensors have the same slots. Comparing them takes far less time than a merge."""
+    ours, theirs = first.storage, second.storage
+    if (ours.val.shape, ours.shape, ours.format) != (theirs.val.shape, theirs.shape, theirs.format):
+        return False
+    if ours.device is not None or first.sealed:  # on a GPU, the host would have to wait
+        if (shared := first.shares_pattern(second)) or ours.device is not None:
+            return shared
+    for one, other in zip(ours.arrays[-2::-1], theirs.arrays[-2::-1]):
+        if one is other:
+            continue
+        if (
+            one.shape != other.shape
+            or one[..., -_GLANCE:].tobytes() != other[..., -_GLANCE:].tobytes()
+        ):
+            return False
+        if one.dtype != other.dtype or not (one == other).all():
+            return False
+    return True
 
 
 class Programs:
