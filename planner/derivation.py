@@ -66,9 +66,10 @@ def gradient(
     """
     assert formula.placement is None, "a placement is undone on the cotangent"
     names, indices = Names.beside(formula), formula.indices
-    known = dict.fromkeys(_readable_from_result(formula), Access(names.result, indices))
+    aligned = replace(formula, value=_aligned(formula.value, operand))
+    known = dict.fromkeys(_readable_from_result(aligned), Access(names.result, indices))
     cotangent = Access(names.cotangent, indices)
-    found = adjoints(formula.value, formula.dtype, cotangent.free, cotangent, operand, known)
+    found = adjoints(aligned.value, formula.dtype, cotangent.free, cotangent, operand, known)
     terms = []
     for access, value in found.values.items():
         if found.dtype.kind == "c" and dtype.kind != "c":
@@ -77,6 +78,23 @@ def gradient(
             value = Typed(value, found.dtype)
         terms.append(_contribution(formula, access, value, dtype, operand in sparse))
     return tuple(terms)
+
+
+def _aligned(value: Expression, operand: str) -> Expression:
+    """Reductions read an operand under one set of subscripts if they can, and so share a term."""
+    own = [access for access in accesses(value) if access.operand == operand]
+    wanted = {old: new for each in own[::-1] for old, new in zip(each.indices, own[0].indices)}
+
+    def renamed(node: Expression) -> Expression:
+        for old in node.indices if isinstance(node, Reduce) else ():
+            new = wanted.get(old, ORIGIN)
+            inner = [each for each in nodes(node) if isinstance(each, Reduce)]
+            captured = any(new in each.indices and old in each.value.free for each in inner)
+            if new != ORIGIN and new not in node.free and not captured:
+                node = rename(node, {old: new})
+        return node
+
+    return transform(value, renamed)
 
 
 def _readable_from_result(formula: Formula) -> Iterator[Expression]:

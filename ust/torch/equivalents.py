@@ -12,6 +12,7 @@ from ust.formats.dtypes import DType
 from ust.planner.formula import Formula
 
 from .. import gradients
+from ..evaluation import evaluate
 from ..interop.torch_dense import torch_type
 from ..operations import matmul
 from ..tensor import Tensor
@@ -21,18 +22,25 @@ Function = Callable[..., Any]
 
 
 def _product(input: Any, other: Any) -> Any:
-    if not _gains_from_columns(input, other):
+    if not _is_aggregation(input, other):
         return matmul(input, other)
+    formula, operands = _formula(input.dtype), {"A": input, "x": other}
+    if not gradients.wanted(other):
+        return evaluate(formula, operands)
     # Backward multiplies by the transpose, which is several times as fast from a copy in CSC.
-    operands = {"A": Structure.of(input._current()).by_columns(input), "x": other}
-    return gradients.evaluate(_formula(input.dtype), operands, lambda: matmul(input, other))
+    recorded = operands | {"A": Structure.of(input._current()).by_columns(input)}
+    return gradients.evaluate(formula, recorded, lambda: evaluate(formula, operands))
 
 
-def _gains_from_columns(a: Any, b: Any) -> bool:
-    if not (isinstance(b, torch.Tensor) and gradients.wanted(b) and is_csr(a)):
+def _is_aggregation(a: Any, b: Any) -> bool:
+    """Whether it is a graph times the features of its nodes."""
+    if not (is_csr(a) and isinstance(b, torch.Tensor) and b.layout == torch.strided):
         return False
-    is_wide = b.layout == torch.strided and b.ndim == 2 and b.shape[1] > 2
-    return is_wide and a.format.is_unique and torch_type(a.dtype) == b.dtype
+    storage = a._current().storage
+    fits = (
+        b.ndim == 2 and b.shape[0] == storage.shape[1] and b.dtype == torch_type(storage.val.dtype)
+    )
+    return fits and storage.format.is_unique
 
 
 @cache
