@@ -33,6 +33,7 @@ from .expression import (
     joined,
     masked,
 )
+from .peaks import idle_peaks
 from .slopes import Part, compared, inverse, lifted, only, op, slopes
 
 
@@ -104,11 +105,12 @@ def adjoints(
 def _dependents(root: _Node, operand: str) -> list[_Node]:
     """The inexact nodes that vary with an operand, children first."""
     order: list[_Node] = []
+    idle = idle_peaks(root.expression)
 
     @cache
     def visit(node: _Node) -> bool:
         expression, dtype = node
-        if dtype.kind not in "fc" or isinstance(expression, Stored):
+        if dtype.kind not in "fc" or isinstance(expression, Stored) or expression in idle:
             return False
         children = expression.children
         if isinstance(expression, Typed):

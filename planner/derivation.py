@@ -21,6 +21,7 @@ from ust.codegen.expression import (
     substitute,
     transform,
 )
+from ust.codegen.peaks import without_floors
 from ust.codegen.slopes import compared, only, op
 from ust.formats.axes import Dimension
 from ust.formats.dtypes import INT64, DType, accumulator_type, is_half
@@ -66,10 +67,12 @@ def gradient(
     """
     assert formula.placement is None, "a placement is undone on the cotangent"
     names, indices = Names.beside(formula), formula.indices
-    aligned = replace(formula, value=_aligned(formula.value, operand))
+    aligned = replace(formula, value=_aligned(without_floors(formula.value), operand))
     known = dict.fromkeys(_readable_from_result(aligned), Access(names.result, indices))
     cotangent = Access(names.cotangent, indices)
-    found = adjoints(aligned.value, formula.dtype, cotangent.free, cotangent, operand, known)
+    found = adjoints(
+        aligned.value, formula.dtype, cotangent.free, cotangent, operand, known, sparse
+    )
     terms = []
     for access, value in found.values.items():
         if found.dtype.kind == "c" and dtype.kind != "c":

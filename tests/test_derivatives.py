@@ -113,8 +113,12 @@ def test_binary_operators(name):
 
 
 def softmax(x, condition):
-    shifted = masked(condition, op("exp", op("sub", x, Reduce(masked(condition, x), (j,), MAX))))
-    return masked(condition, op("divide", shifted, op("max", Reduce(shifted, (j,)), 1)))
+    total = Reduce(masked(condition, shifted(x, condition)), (j,))
+    return masked(condition, op("divide", shifted(x, condition), op("max", total, 1)))
+
+
+def shifted(x, condition):
+    return op("exp", op("sub", x, Reduce(masked(condition, x), (j,), MAX)))
 
 
 def chain(*factors):
@@ -135,6 +139,11 @@ EXPRESSIONS = {
     "trace": (Reduce(Access("X", (i, i)), (i,)), ()),
     "sparse diagonal": (chain(Access("S", (i, i)), a), (i,)),
     "softmax": (softmax(X, Stored(S)), (i, j)),
+    "unnormalised": (chain(S, shifted(X, Stored(S))), (i, j)),
+    "normalised across rows": (
+        op("divide", shifted(X, X), Reduce(shifted(X, X), (i, j))),
+        (i, j),
+    ),
     "attention": (Reduce(chain(softmax(SCORES, Stored(S)), Access("W", (j, k))), (j,)), (i, k)),
     "shortest path": (Reduce(masked(Stored(S), op("add", S, b)), (j,), MIN), (i,)),
     "max of sums": (Reduce(SCORES, (j,), MAX), (i,)),
@@ -214,6 +223,11 @@ def test_products_stay_flat_and_results_are_reused():
     assert [each.operand for each in flattened("mul", term.value.value)] == ["grad0", "S", "V"]
     ((term, _),) = gradient(Formula(op("exp", X), (i, j), REAL), "X", REAL, ())
     assert str(term.value) == "grad0[i, j] * result0[i, j]"
+
+
+def test_no_gradient_passes_through_the_peak_of_a_softmax():
+    ((term, _),) = gradient(Formula(*EXPRESSIONS["softmax"], REAL), "X", REAL, {"S"})
+    assert "==" not in str(term.value)
 
 
 def test_a_custom_reducer_is_refused():
