@@ -70,9 +70,7 @@ def gradient(
     aligned = replace(formula, value=_aligned(without_floors(formula.value), operand))
     known = dict.fromkeys(_readable_from_result(aligned), Access(names.result, indices))
     cotangent = Access(names.cotangent, indices)
-    found = adjoints(
-        aligned.value, formula.dtype, cotangent.free, cotangent, operand, known, sparse
-    )
+    found = adjoints(aligned.value, formula.dtype, cotangent.free, cotangent, operand, known)
     terms = []
     for access, value in found.values.items():
         if found.dtype.kind == "c" and dtype.kind != "c":
