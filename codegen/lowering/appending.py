@@ -13,21 +13,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ust.formats.dtypes import BOOL, INT64, DType
+from ust.formats.dtypes import INT64
 from ust.formats.inverse import closure
 from ust.formats.storage import StorageType
 
-from ..expression import Access, Assignment, Expression, Reduce, accesses
-from ..kernel.algebra import broadcast, cast, constant, lane_count, load
+from ..expression import Access, Assignment, Expression, accesses
+from ..kernel.algebra import broadcast, cast, lane_count, load
 from ..kernel.builder import KernelBuilder, parameter
-from ..kernel.nodes import THREAD, TRUE, ZERO, Buffer, Expr, Kernel
+from ..kernel.nodes import THREAD, TRUE, Buffer, Expr, Kernel
 from ..schedule import Loop, Schedule
+from .gathering import Gatherer
 from .loops import Nest
-from .marks import LISTED, Marks, Private
 from .operands import Operand, Typing, operands_of, window_names
 from .points import Point
-from .sums import accumulated, reduce_over
-from .values import Total, Values
+from .sums import reduce_over
+from .values import Values
 
 TASK = parameter("task")
 WINDOWS = Buffer("windows", INT64)  # the first loop's start and stop, for each task
@@ -76,16 +76,16 @@ class _Appender:
         self.start, self.limit = (builder.let("room", load(ROOM, row + n)) for n in range(2))
         self.cursor = builder.variable("cursor", self.start)
         self.window = [builder.let("window", load(WINDOWS, TASK * 2 + n)) for n in range(2)]
-        self.nest = self._nest(self.assignment.value)
+        self.nest = self.joining(self.assignment.value)
 
-    def _nest(self, expression: Expression) -> Nest:
+    def joining(self, expression: Expression) -> Nest:
         nest = Nest.joining(self.builder, self.schedule, self.operands, expression)
         nest.computed.update(zip(window_names(self.schedule.loops[0].axis), self.window))
         return nest
 
     def emit(self) -> None:
         builder, loops, depth = self.builder, self.schedule.loops, self.appending.dense_levels
-        fill = _Gatherer(self).fill if self.schedule.workspace else self._in_order
+        fill = Gatherer(self).fill if self.schedule.workspace else self._in_order
         for (point,) in self.nest.walk(loops[:depth], skips=False):
             fill(loops[depth:], point)
             self._close(point)
@@ -170,83 +170,3 @@ class _Appender:
         for k in output.format.run(output.format.tail - 1):
             coordinate = output.axes[k].at(coordinates)
             output.format.levels[k].append(output.view(k, {}, fits), position, coordinate)
-
-
-class _Gatherer:
-    """Terms arrive out of order along the result's last index, and meet in a dense workspace."""
-
-    def __init__(self, appender: _Appender) -> None:
-        self.appender, self.builder, self.schedule = appender, appender.builder, appender.schedule
-        self.reduction: Reduce
-        self.dtype: DType
-        ((self.reduction, self.dtype),) = appender.assignment.reductions.items()
-        self.terms, self.axis = appender._nest(self.reduction.value), self.schedule.loops[-1].axis
-        self.identity = constant(self.reduction.reducer.identity.value, self.dtype)
-        self.sums = Private(self.builder, "sums", self.dtype)
-
-    def fill(self, loops: Sequence[Loop], parent: Point) -> None:
-        depth = next(n for n, loop in enumerate(loops) if loop.axis in self.reduction.indices)
-        nest = self.appender.nest
-        for (point,) in nest.walk(loops[:depth], [parent]):
-            with self.appender.unless_hopeless(), self.builder.when(nest.may_hold(point)):
-                (self._by_mask if self.schedule.drain else self._by_marks)(loops[depth:], point)
-
-    def _terms(self, loops: Sequence[Loop], point: Point) -> Iterator[tuple[Expr, Values]]:
-        for (inner,) in self.terms.walk(loops, [point]):
-            values = self.terms.at(inner)
-            with self.builder.when(values.present(self.reduction.value)):
-                yield inner.coordinates[self.axis], values
-
-    def _add(self, at: Expr, values: Values) -> None:
-        self.sums[at] = accumulated(values, self.reduction, self.sums[at], self.schedule.fused)
-
-    def _by_marks(self, loops: Sequence[Loop], point: Point) -> None:
-        builder, appender = self.builder, self.appender
-        has_room = builder.let("has_room", appender.cursor < appender.limit)
-        with builder.when(has_room):
-            marks = Marks(builder, self.schedule.workspace)
-            for at, values in self._terms(loops, point):
-                self._add(at, values)
-                marks.add(at)
-            count = marks.drain()
-            fits = builder.let("fits", appender.cursor + count <= appender.limit)
-            with builder.when(fits):
-                for n in builder.count("n", ZERO, count):
-                    here = appender.nest.bind(point, Point({self.axis: marks[n]}))
-                    totals = {self.reduction: Total(self.sums[marks[n]])}
-                    self.sums[marks[n]] = self.identity
-                    appender.append(appender.nest.at(here, totals), TRUE)
-            with builder.when(fits ^ TRUE):
-                for n in builder.count("n", ZERO, count):
-                    self.sums[marks[n]] = self.identity
-                builder.assign(appender.cursor, appender.cursor + count)
-        with builder.when(has_room ^ TRUE):
-            self._count(loops, point)
-
-    def _count(self, loops: Sequence[Loop], point: Point) -> None:
-        """A coordinate is new unless it bears this parent's stamp, which element -1 keeps."""
-        builder, cursor = self.builder, self.appender.cursor
-        stamps, last = Private(builder, "stamps", LISTED), constant(-1)
-        stamp = builder.let("stamp", stamps[last] + 1)
-        stamps[last] = stamp
-        for at, _ in self._terms(loops, point):
-            builder.assign(cursor, cursor + cast(stamps[at].differs(stamp), INT64))
-            stamps[at] = stamp
-
-    def _by_mask(self, loops: Sequence[Loop], point: Point) -> None:
-        """Only the mask's coordinates are cleared and read, so no term has to look for them."""
-        assert self.schedule.drain is not None
-        nest, drain = self.appender.nest, [self.schedule.drain]
-        flags = Private(self.builder, "flags0", BOOL)
-        wanted = self.builder.variable("wanted", 0)
-        for (here,) in nest.walk(drain, [point]):
-            at = here.coordinates[self.axis]
-            self.sums[at], flags[at] = self.identity, 0
-            self.builder.assign(wanted, 1)
-        with self.builder.when(wanted.differs(0)):
-            for at, values in self._terms(loops, point):
-                self._add(at, values)
-                flags[at] = 1
-        for (here,) in nest.walk(drain, [point]):
-            at = here.coordinates[self.axis]
-            self.appender.append(nest.at(here, {self.reduction: Total(self.sums[at], flags[at])}))
