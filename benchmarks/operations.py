@@ -68,7 +68,8 @@ INDEXING: Work = {
 
 
 def elementwise(matrices: Matrices, report: Report) -> None:
-    """Elementwise work on a float64 CSR view. B has the pattern of A, shifted by a column."""
+    """Elementwise work on a float64 CSR view. B has the pattern of A, shifted by a column. Where
+    a result has the pattern of A, ust shares the index arrays and SciPy copies them."""
     measure(ELEMENTWISE, matrices, report)
 
 

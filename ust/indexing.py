@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -32,7 +31,14 @@ def index(x: Tensor, key: Any) -> Any:
     if not arrays:
         result = slicing.window(x, along)
         return result if len(along) == len(items) else _shaped(result, _shape(items))
-    picked, points = _picked(x, along, arrays)
+    whole = [range(shape[axis]) if axis in arrays else item for axis, item in enumerate(along)]
+    if whole != list(map(range, shape)):
+        x = slicing.window(x, whole)
+    elif len(arrays) == 1 and len(along) == len(items):
+        ((axis, coordinates),) = arrays.items()
+        if coordinates.ndim == 1:
+            return selection.take(x, coordinates, axis)
+    picked, points = _picked(x, whole, arrays)
     advanced = [n for n, item in enumerate(items) if isinstance(item, int | np.ndarray)]
     # NumPy puts the axes of index arrays in their place, unless something stands between them.
     first = advanced[0] if advanced[-1] - advanced[0] < len(advanced) else 0
@@ -45,11 +51,8 @@ def index(x: Tensor, key: Any) -> Any:
     return _shaped(picked, (*before, *points, *after))
 
 
-def _picked(x: Tensor, along: Sequence[Any], arrays: dict[int, Array]) -> tuple[Any, Shape]:
+def _picked(x: Tensor, whole: Sequence[Any], arrays: dict[int, Array]) -> tuple[Any, Shape]:
     """With the shape of the index arrays. Its axes, flat unless they cross, replace the first's."""
-    whole = [range(x.shape[axis]) if axis in arrays else item for axis, item in enumerate(along)]
-    if whole != list(map(range, x.shape)):
-        x = slicing.window(x, whole)
     kept = [axis for axis, item in enumerate(whole) if isinstance(item, range)]
     axes, shape = [kept.index(axis) for axis in arrays], _broadcast_shape(arrays)
     sizes = tuple(each.size for each in arrays.values())
@@ -57,7 +60,7 @@ def _picked(x: Tensor, along: Sequence[Any], arrays: dict[int, Array]) -> tuple[
         each.ndim >= len(sizes) - n and each.shape[n - len(sizes)] == each.size
         for n, each in enumerate(arrays.values())
     )
-    if crosses and axes[-1] - axes[0] < len(axes):  # as after `numpy.ix_`, and for one vector
+    if crosses and axes[-1] - axes[0] < len(axes):  # as after `numpy.ix_`
         for axis, each in zip(axes, arrays.values()):
             x = selection.take(x, each.ravel(), axis)
         return x, shape
@@ -86,15 +89,14 @@ def _shaped(result: Any, shape: tuple[int, ...]) -> Any:
 
 def _items(key: tuple[Any, ...], shape: tuple[int, ...]) -> list[Item]:
     """An item for each axis, within bounds and counted from the start."""
-    parts = [_part(each) for each in key]
-    widths = [_width(part) for part in parts]
-    ellipses = sum(part is Ellipsis for part in parts)
-    if sum(widths) > len(shape) or ellipses > 1:
+    parts = list(map(_part, key))
+    spare = len(shape) - sum(map(_width, parts))
+    if spare < 0 or sum(part is Ellipsis for part in parts) > 1:
         raise IndexError(f"too many indices for a tensor of shape {shape}")
     items: list[Item] = []
     axis = 0
-    for part in parts if ellipses else [*parts, Ellipsis]:
-        width = len(shape) - sum(widths) if part is Ellipsis else _width(part)
+    for part in parts:
+        width = spare if part is Ellipsis else _width(part)
         extents = shape[axis : axis + width]
         if part is Ellipsis:
             items += map(range, extents)
@@ -107,14 +109,14 @@ def _items(key: tuple[Any, ...], shape: tuple[int, ...]) -> list[Item]:
         else:
             raise IndexError(f"a mask of shape {part.shape} does not fit axes of extents {extents}")
         axis += width
-    return items
+    return [*items, *map(range, shape[axis:])]
 
 
 def _part(given: Any) -> Any:
     """An integer, an array on the host or a sparse mask, unless it is a slice, None or `...`."""
     if type(given) is int or given is None or given is Ellipsis or isinstance(given, slice):
         return given
-    if not isinstance(given, np.ndarray | np.generic | Sequence | bool | float):
+    if not isinstance(given, (np.ndarray, np.generic, Sequence, bool, float)):
         given = asarray(given)
         if not given.format.is_strided and given.dtype == bool:
             return given
@@ -133,12 +135,12 @@ def _part(given: Any) -> Any:
 def _width(part: Any) -> int:
     if part is None or part is Ellipsis:
         return 0
-    return 1 if isinstance(part, int | slice) or part.dtype != bool else part.ndim
+    return 1 if isinstance(part, (int, slice)) or part.dtype != bool else part.ndim
 
 
 def _within(part: Any, axis: int, extent: int) -> Any:
     is_array = not isinstance(part, int)
-    if is_array and not math.prod(part.shape):
+    if is_array and not part.size:
         return part
     low, high = (int(part.min()), int(part.max())) if is_array else (part, part)
     if low < -extent or high >= extent:

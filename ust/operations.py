@@ -105,7 +105,7 @@ def _matmul(
 ) -> Symbol:
     a, b = (x if f is None else mapped(x, f) for f, x in ((prolog_a, a), (prolog_b, b)))
     if compute_dtype is not None:
-        dtype = a.trace.common_type([x for x in (a, b, alpha, beta) if x is not None])
+        dtype = a.trace.types.common([x for x in (a, b, alpha, beta) if x is not None])
         options = products.Options(compute_dtype=compute_dtype)
         dtype, compute = products.result_types(NUMPY, dtype, dtype, options, None)
         a, b = elementwise.astype(a, compute), elementwise.astype(b, compute)

@@ -263,7 +263,8 @@ class _FormulaPlan(Plan):
         self._options = {name: each for name, each in given.arguments.items() if not _within(each)}
         if (out := given.arguments.get("out")) is not None:
             given.arguments["out"] = library_of(out).copy(out)
-        token = calls.recording.set(log := [])
+        log: list[Any] = []
+        token = calls.recording.set(log)
         try:
             operation(*given.args, **given.kwargs)
         finally:

@@ -1,4 +1,7 @@
-"""Entries of a sparse tensor at listed coordinates, which are on the host and within bounds."""
+"""Entries of a sparse tensor at listed coordinates, which are on the host and within bounds.
+
+The caller has read the tensor's shape, so its view is current.
+"""
 
 from __future__ import annotations
 
@@ -99,16 +102,17 @@ def _matching(storage: Storage, k: int, parents: Sequence[int], coordinate: int)
 
 def take(x: Tensor, coordinates: Array, axis: int) -> Any:
     """The parts at these coordinates of one axis, in their order."""
-    extent, count = x.shape[axis], len(coordinates)
-    if axis != root_axis(x) and extent <= max(4 * (x.nse + count), _SMALL_TABLE):
-        places = np.arange(count, dtype=narrowest_index_type(-1, count, 32))
+    own = x._view.storage
+    extent, count = own.shape[axis], len(coordinates)
+    if axis != root_axis(x) and extent <= max(4 * (own.val.size + count), _SMALL_TABLE):
+        places = np.arange(count, dtype=_index_type(count))
         table = np.full(extent, -1, places.dtype)
         table[coordinates] = places
         ordered = bool((coordinates[1:] > coordinates[:-1]).all())
         if ordered or (table[coordinates] == places).all():  # each entry has one place at most
-            shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+            shape = (*own.shape[:axis], count, *own.shape[axis + 1 :])
             operands = {"A": x, "B": _beside(x, Storage.dense(table))}
-            return calls.evaluate(_renumbering(shape, axis, x.dtype, ordered), operands)
+            return calls.evaluate(_renumbering(shape, axis, own.val.dtype, ordered), operands)
     return gather(x, [axis], [coordinates], dense=False)
 
 
@@ -123,12 +127,18 @@ def _renumbering(shape: tuple[int, ...], axis: int, dtype: DType, ordered: bool)
 
 def gather(x: Tensor, axes: Sequence[int], coordinates: Sequence[Array], dense: bool) -> Any:
     """The parts at these points of some axes. The points' axis takes the place of the first."""
-    count, extents = len(coordinates[0]), [x.shape[axis] for axis in axes]
-    dtype = narrowest_index_type(0, max(extents), 32)
+    own = x._view.storage
+    count, extents = len(coordinates[0]), [own.shape[axis] for axis in axes]
+    dtype = _index_type(max(extents))
     levels = ({}, *({"crd": np.ascontiguousarray(each, dtype)} for each in coordinates))
     points = Storage(_points_format(len(axes)), (count, *extents), levels, np.ones(count, bool))
-    formula = _gathering(x.ndim, tuple(axes), x.dtype, dense)
+    formula = _gathering(len(own.shape), tuple(axes), own.val.dtype, dense)
     return calls.evaluate(formula, {"A": x, "B": _beside(x, points)})
+
+
+@lru_cache(maxsize=256)
+def _index_type(extent: int) -> DType:
+    return narrowest_index_type(-1, extent, 32)
 
 
 @lru_cache(maxsize=32)

@@ -42,7 +42,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: FUNCTIONS[f"logical_{name}"] for name in ("or", "and", "xor")},
     "first": lambda x, y: x,
     "second": lambda x, y: y,
-    "pair": lambda x, y: astype(x.trace.literal(1), x.trace.common_type([x, y])),
+    "pair": lambda x, y: astype(x.trace.literal(1), x.trace.types.common([x, y])),
 }
 _IDENTITIES = {
     "plus": 0,
@@ -94,7 +94,7 @@ def einsum(
 
     trace, factors = operands[0].trace, list(map(aligned, operands, labels))
     if semiring is None:
-        dtype, sparse = trace.common_type(operands), any(each.sparse for each in operands)
+        dtype, sparse = trace.types.common(operands), any(each.sparse for each in operands)
         product = joined("mul", [each.within(dtype) for each in factors])
         result = reduced(trace.kind(trace, product, shape, dtype, sparse), inner)
     else:
@@ -114,7 +114,7 @@ def _terms(semiring: Semiring, factors: Sequence[Symbol]) -> Symbol:
     if semiring.add in _LOGICAL:
         terms = astype(terms, BOOL)
     elif semiring.add is _OPERATIONS["plus"] and terms.dtype == BOOL:  # as in counting paths
-        terms = astype(terms, terms.trace.sum_type(BOOL))
+        terms = astype(terms, terms.trace.types.of_sum(BOOL))
     return terms.restricted(joined("and", present)) if present else terms
 
 

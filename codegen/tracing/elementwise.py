@@ -75,8 +75,8 @@ def _function(operator: str, name: str, typed: str = "") -> Function:
 
     def function(*operands: Symbol) -> Symbol:
         trace = operands[0].trace
-        dtype = BOOL if typed == "logical" else trace.common_type(operands)
-        dtype = trace.inexact_type(dtype) if typed == "inexact" else dtype
+        dtype = BOOL if typed == "logical" else trace.types.common(operands)
+        dtype = trace.types.inexact(dtype) if typed == "inexact" else dtype
         return apply(operator, operands, dtype, name)
 
     function.__name__ = name
@@ -85,7 +85,7 @@ def _function(operator: str, name: str, typed: str = "") -> Function:
 
 def _comparison(operator: str, name: str, swaps: bool = False) -> Function:
     def function(x: Symbol, y: Symbol) -> Symbol:
-        dtype = x.trace.common_type([x, y])
+        dtype = x.trace.types.common([x, y])
         for each in (x, y):
             if type(each.number) is int and dtype.kind in "iu":
                 number = x.trace.read(each)
@@ -123,11 +123,13 @@ def positive(x: Symbol) -> Symbol:
 
 
 def divide(x: Symbol, y: Symbol) -> Symbol:
-    return apply("divide", [x, y], x.trace.quotient_type(x.trace.common_type([x, y])), "divide")
+    return apply(
+        "divide", [x, y], x.trace.types.of_quotient(x.trace.types.common([x, y])), "divide"
+    )
 
 
 def power(x: Symbol, y: Symbol) -> Symbol:
-    dtype, exponent = x.trace.common_type([x, y]), x.trace.read(y)
+    dtype, exponent = x.trace.types.common([x, y]), x.trace.read(y)
     if exponent is not None and x.number is None and not np.iscomplexobj(exponent):
         if exponent in (1, 2, 3):
             base = astype(x, dtype)
@@ -143,7 +145,7 @@ def power(x: Symbol, y: Symbol) -> Symbol:
 
 def where(condition: Symbol, x: Symbol, y: Symbol) -> Symbol:
     """`x` where the condition is nonzero, and `y` elsewhere."""
-    trace, dtype = x.trace, x.trace.common_type([x, y])
+    trace, dtype = x.trace, x.trace.types.common([x, y])
     operands = condition, x, y = broadcast(condition, x, y)
     branches = (_operand(each, dtype, False) for each in (x, y))
     value = Apply("select", (condition.within(BOOL), *branches))
@@ -211,7 +213,7 @@ def relu(x: Symbol) -> Symbol:
 
 
 def as_inexact(x: Symbol) -> Symbol:
-    return astype(x, x.trace.inexact_type(x.dtype))
+    return astype(x, x.trace.types.inexact(x.dtype))
 
 
 def _one_plus(x: Symbol) -> Symbol:

@@ -57,13 +57,13 @@ def _size(reduction: Reduce) -> Expression:
 
 def sum(x: Symbol, axis: Axes, dtype: DType | None, keepdims: bool) -> Symbol:
     axes = _axes(x, axis)
-    total = reduced(elementwise.astype(x, dtype or x.trace.sum_type(x.dtype)), axes)
+    total = reduced(elementwise.astype(x, dtype or x.trace.types.of_sum(x.dtype)), axes)
     return total if keepdims else squeezed(total, axes)
 
 
 def mean(x: Symbol, axis: Axes, dtype: DType | None, keepdims: bool) -> Symbol:
     axes = _axes(x, axis)
-    terms = elementwise.astype(x, x.trace.quotient_type(dtype or x.dtype))
+    terms = elementwise.astype(x, x.trace.types.of_quotient(dtype or x.dtype))
     result = reduced(terms, axes)
     if result.expression != terms.expression:
         total = result.expression

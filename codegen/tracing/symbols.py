@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache
 from string import ascii_uppercase
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from ust.formats.axes import Dimension
-from ust.formats.dtypes import BOOL, FLOAT16, INT64, UINT64, DType, accumulator_type, value_type
+from ust.formats.dtypes import INT64, DType, value_type
 from ust.formats.format import TensorFormat
 
 from ..expression import (
@@ -36,6 +36,7 @@ from ..expression import (
     substitute,
 )
 from ..support import EVERYWHERE, support
+from .promotion import types_of
 from .steps import remembered
 
 Shape: TypeAlias = tuple[int, ...]
@@ -44,7 +45,6 @@ S = TypeVar("S", bound="Symbol")
 _STRUCTURAL = range(-2, 3)  # integers that are part of a formula. Other numbers are arguments.
 _NUMBERS = (int, float, complex, np.generic)
 _ZERO = Literal(0)
-_WEAK = {"b": True, "i": 1, "u": 1, "f": 1.0, "c": 1j}
 
 
 class Description(NamedTuple):
@@ -165,7 +165,7 @@ class Symbol:
 
 
 class Trace:
-    """`promote` is the rule of the operands' library, for two types or for a type and a number."""
+    """The operands of one computation, by the names that its expressions give them."""
 
     def __init__(
         self,
@@ -173,9 +173,7 @@ class Trace:
         describe: Callable[[Any], Description],
         kind: type[Symbol] = Symbol,
     ) -> None:
-        self._promote, self._describe, self.kind = promote, describe, kind
-        # In torch, a float outranks any integer, and an array without axes counts as a number.
-        self._by_kind = _ranks_by_kind(promote)
+        self.types, self._describe, self.kind = types_of(promote), describe, kind
         self._lifted: dict[Hashable, Symbol] = {}
         self.operands: dict[str, Any] = {}  # arrays, and the numbers of immediate accesses
         self.sparse: frozenset[str] = frozenset()
@@ -184,7 +182,7 @@ class Trace:
 
     @property
     def context(self) -> Hashable:
-        return self._promote, self.sparse
+        return self.types, self.sparse
 
     def lift(self, value: Any) -> Symbol:
         """The symbol for an array or a number: the same one each time."""
@@ -224,34 +222,6 @@ class Trace:
     def is_everywhere(self, expression: Expression) -> bool:
         return is_everywhere(expression, self.sparse)
 
-    def common_type(self, symbols: Sequence[Symbol]) -> DType:
-        """Python's numbers are weak: they give their kind, but not their width."""
-        has_axes = any(each.shape for each in symbols)
-
-        def is_weak(symbol: Symbol) -> bool:
-            if self._by_kind and has_axes:
-                return not symbol.shape
-            return type(symbol.number) in (bool, int, float, complex)
-
-        strong = [each.dtype for each in symbols if not is_weak(each)]
-        weak = [_WEAK[accumulator_type(each.dtype).kind] for each in symbols if is_weak(each)]
-        first, *rest = strong or [BOOL]
-        return reduce(self._promote, [*rest, *weak], first)
-
-    def quotient_type(self, dtype: DType) -> DType:
-        return self._promote(dtype, 1.0)
-
-    def inexact_type(self, dtype: DType) -> DType:
-        """The type of a sine."""
-        if dtype.kind not in "biu":
-            return dtype
-        return self._promote(dtype, 1.0 if self._by_kind else FLOAT16)
-
-    def sum_type(self, dtype: DType) -> DType:
-        if dtype.kind not in "biu":
-            return dtype
-        return UINT64 if dtype.kind == "u" and not self._by_kind else INT64
-
 
 # Equal nodes that are one object compare at once.
 
@@ -268,11 +238,6 @@ _type_of: Callable[[type], DType] = cache(value_type)
 @lru_cache(maxsize=4096)
 def is_everywhere(expression: Expression, sparse: frozenset[str]) -> bool:
     return support(expression, sparse) == EVERYWHERE
-
-
-@cache
-def _ranks_by_kind(promote: Callable[[DType, Any], DType]) -> bool:
-    return promote(INT64, FLOAT16) == FLOAT16
 
 
 def as_number(value: Any) -> Any:
