@@ -12,6 +12,8 @@ from .problem import Problem
 
 _NEAR, _FAR = 2**15, 2**19  # bytes that stay in L1, and in L2
 _PAGE, _STREAMS = 4096, 16
+_CHEAP = 4  # operations, beyond which unrolling a map gains little and compiles slowly
+_SHORT_ROW = 128
 _CHAINS = 8  # independent sums that it takes to keep the arithmetic units busy
 
 
@@ -76,10 +78,20 @@ def loops(problem: Problem, vector: Dimension | None, cpu: Cpu) -> list[Loop]:
 
 def _map(tiler: Tiler, outer: list[Dimension], vector: Dimension) -> list[Loop]:
     problem, found = tiler.problem, list(map(Loop, outer))
-    # A transposition reads a few rows side by side, using each line while it is near.
     having = (each for each in problem.accesses if vector in each.indices)
-    transposes = any(problem.stride(each, vector) != 1 for each in having)
-    found.insert(max(len(found) - transposes, 0), Loop(vector, tiler.stream(tiler.lanes)))
+    strided = [each for each in having if problem.stride(each, vector) != 1]
+    along = Loop(vector, tiler.stream(tiler.lanes))
+    rows = (d for e in strided for d in outer if d in e.indices and problem.stride(e, d) == 1)
+    row = next((index for index in rows if problem.extents[index] > 1), None)
+    if row is not None and tiler.lanes > 2 and problem.operations <= _CHEAP:
+        # The printer loads a square of neighbouring elements by rows, and transposes it.
+        counts = (count for count in (tiler.lanes, 4, 2, 1) if count <= tiler.lanes)
+        square = [along, Loop(row, tuple(map(Step, dict.fromkeys(counts))))]
+        found.remove(Loop(row))
+        # Short rows of the output are written from end to end, and so are long ones of the input.
+        return [*found, *(square if problem.extents[vector] <= _SHORT_ROW else square[::-1])]
+    # A transposition reads a few rows side by side, using each line while it is near.
+    found.insert(max(len(found) - bool(strided), 0), along)
     return found
 
 

@@ -134,13 +134,12 @@ class Instructions:
         single = f"<1 x {type_name(value.type)}>"
         return f"{single} {self.emit(f'insertelement {single} poison, {value}, i32 0')}"
 
-    def joined(self, scalars: Sequence[Value]) -> Value:
-        half = len(scalars) // 2
+    def joined(self, pieces: Sequence[Value]) -> Value:
+        half = len(pieces) // 2
         if not half:
-            return scalars[0]
-        return self.pick(
-            self.joined(scalars[:half]), range(len(scalars)), self.joined(scalars[half:])
-        )
+            return pieces[0]
+        lanes = range(len(pieces) * pieces[0].type.lanes)
+        return self.pick(self.joined(pieces[:half]), lanes, self.joined(pieces[half:]))
 
     def spread_lane(self, vector: Value, number: int, lanes: int) -> Value:
         """Repeat the vector, which a load does for free, and then shuffle within each repeat."""

@@ -9,7 +9,7 @@ from functools import partial
 from ust.formats.dtypes import BOOL, INT64
 
 from ..functions import VECTORISED, definition
-from ..kernel.algebra import cast, lane, lane_count, load, ramp
+from ..kernel.algebra import cast, lane, lane_count, load, ramp, ramp
 from ..kernel.nodes import (
     INDEX,
     ONE,
@@ -55,6 +55,7 @@ from .instructions import (
     suffix,
     type_name,
 )
+from .transposition import neighbouring_loads, transposed
 
 ENTRY = "task"
 
@@ -124,10 +125,13 @@ class _Function(Instructions):
         self.text = "\n".join([head, *self.allocations, *self.lines, "  ret i64 0", "}"])
 
     def block(self, block: Block) -> None:
+        runs, loaded = neighbouring_loads(block), dict[str, Value]()
         for statement in block:
             match statement:
                 case Define(variable, value) if not variable.mutable:
-                    self.values[variable.name] = self.evaluate(value)
+                    if run := runs.get(variable.name):
+                        loaded.update(self.load_together(run))
+                    self.values[variable.name] = loaded.get(variable.name) or self.evaluate(value)
                     self.definitions[variable.name] = value
                 case Define(variable, value):
                     self.allocate(variable, self.evaluate(value))
@@ -290,6 +294,17 @@ class _Function(Instructions):
         else:
             loaded = self.emit(f"load {type_name(real)}, {address}, align {real.dtype.itemsize}")
         return self.cast(Value(type, loaded), buffer.dtype)
+
+    def load_together(self, run: list[Define]) -> Iterator[tuple[str, Value]]:
+        """Each lane's neighbouring elements take one load."""
+        first = run[0].value
+        assert isinstance(first, Load)
+        rows = []
+        for n in range(first.type.lanes):
+            mask = TRUE if first.mask == TRUE else lane(first.mask, n)
+            row = ramp(self.in_lane(first.index, n), len(run))
+            rows.append(self.evaluate(load(first.buffer, row, mask)))
+        return zip((each.variable.name for each in run), transposed(self, rows))
 
     def in_lane(self, vector: Expr, n: int) -> Expr:
         """One lane of a vector of indices, computed as a scalar where that gives the same."""
