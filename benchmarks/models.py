@@ -94,7 +94,9 @@ def compare(model, x, report, with_peers=True):
     for name, each in models.items():
         if (each(x).last_hidden_state - expected).abs().max() > 1e-4 * expected.abs().max():
             raise WrongAnswer(f"{name} differs from the pruned dense model")
-    turns = {name: partial(take_turn, partial(each, x), 0.03, 0.05) for name, each in models.items()}
+    turns = {
+        name: partial(take_turn, partial(each, x), 0.03, 0.05) for name, each in models.items()
+    }
     report.record(interleave(turns, rounds=9))
     return injection
 
@@ -151,7 +153,12 @@ def injecting(report):
         paths = os.pathsep.join([os.path.dirname(__file__), *sys.path])
         environment = os.environ | {"UST_CACHE_DIR": folder, "PYTHONPATH": paths}
         rows = [
-            [cache, subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip()]
+            [
+                cache,
+                subprocess.check_output(
+                    [sys.executable, "-c", code], env=environment, text=True
+                ).strip(),
+            ]
             for cache in ("cold", "warm")
         ]
     report.notes.append(markdown_table(["Cache", "Time"], rows))

@@ -1,5 +1,11 @@
 """Sparse weights in PyTorch models, and sparse matrices as torch tensors."""
 
+# ruff: noqa: E402
+from ..extras import require
+
+require("torch")
+require("safetensors")
+
 from . import replicas
 from .checkpoints import load, save
 from .injection import eject, inject

@@ -31,6 +31,7 @@ _TOLERATED = 1.02  # times as slow as dense, at other sizes
 _CONTENDER = 1.4  # times the best time on the example, within which other sizes are timed
 _ROUNDS = 3
 _TURN = {"warm_up": 0.001, "timed": 0.002}
+_MOST_LAYERS, _MOST_BYTES = 8, 2**26  # that take turns
 _GPU_CALLS = 8  # between two waits for the device
 _MOST_ELEMENTS = 2**22  # of an input that is timed; a larger batch takes proportionally longer
 
@@ -74,10 +75,12 @@ def choose(
 
 
 class _Race:
-    """Several layers take turns, since a core would learn one layer's branches by heart."""
+    """Several layers take turns, as in the model: one alone would stay in cache, branches and all."""
 
     def __init__(self, layers: Sequence[Layer], candidates: Sequence[Candidate]) -> None:
-        self.layer, contents = layers[0], [layer.contents() for layer in layers[:3]]
+        nbytes = math.prod(layers[0].shape) * layers[0].parameter.element_size()
+        count = max(1, min(_MOST_LAYERS, _MOST_BYTES // nbytes))
+        self.layer, contents = layers[0], [layer.contents() for layer in layers[:count]]
         self.dense = [each.dense for each in contents]
         self.sparse = [
             [self._stored(each, candidate) for each in contents] for candidate in candidates

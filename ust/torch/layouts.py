@@ -15,6 +15,7 @@ from ust.formats.dtypes import Array, narrowest_index_type
 from ust.formats.format import TensorFormat
 from ust.planner import threads
 from ust.planner.candidates import Candidate
+from ust.planner.layers import OverTokens
 from ust.planner.problem import Hints
 
 from .. import state
@@ -46,7 +47,8 @@ class Layout:
         self.rows, self.columns, self.count = *slots.shape, slots.nse
         self.entry_count = self.count if real is None else int(real.sum())
         self.key = next(_keys)  # what stands for it in a graph
-        self.programs: dict[Hashable, Any] = {}
+        self.programs: dict[Hashable, Any] = {}  # by the shapes and types of a call
+        self.planned: dict[Hashable, OverTokens] = {}  # by its types
         self._copies: dict[torch.device, Tensor] = {}
         self._last: tuple[Hashable, Tensor] | None = None
         _living[self.key] = self
@@ -172,6 +174,7 @@ def _nothing(*shape: int) -> Array:
 def _forget_programs() -> None:
     for layout in list(_living.values()):
         layout.programs.clear()
+        layout.planned.clear()
 
 
 threads.on_change.append(_forget_programs)

@@ -6,32 +6,23 @@ Programs take the address of the values in each call, so they read the parameter
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from operator import mul
+from typing import TypeAlias
 
 import torch
 from torch.nn import functional
 
-from ust.codegen.expression import Access, Apply, Assignment, Expression, Reduce
-from ust.codegen.target import host
-from ust.formats.axes import Dimension
-from ust.formats.dtypes import Array, accumulator_type
-from ust.formats.storage import Storage
-from ust.planner import memory
-from ust.planner.cpu_program import CpuProgram
-from ust.planner.problem import NO_HINTS, Problem
-from ust.planner.strategy import choose
+from ust.planner import layers, memory
+from ust.planner.problem import NO_HINTS
 
 from ..interop.threads import follow_torch
 from ..products import as_dtype
 from .layouts import Layout
 from .uses import Window
 
-# Of the addresses of the values, the input, the bias and the output.
-Run = Callable[[int, int, int, int], None]
+Bound: TypeAlias = tuple[tuple[int, ...], layers.Run]  # with the shape of its result
 
-BAND = 128  # tokens that meet the weight at once
-_MOST_PROGRAMS = 2 * BAND
-_INPUTS = ("weight", "x", "bias", "out")
-_TOKEN, _OUTPUT, _INPUT = map(Dimension, "tij")
+_MOST_PROGRAMS = 256
 
 
 def linear(
@@ -50,7 +41,8 @@ def linear(
         shape = *x.shape[:-1], rows
         if not x.is_cpu or len(layout.slots.parts) > 1 or not x.numel():
             return _by_matmul(layout, x, values, bias, transposed).view(shape)
-        bound = _remember(layout, key, (shape, _banded(layout, x, values, bias, transposed)))
+        run = _over_tokens(layout, x, values, bias, transposed).bind(x.numel() // columns)
+        bound = _remember(layout, key, (shape, run))
     x, values, out = x.contiguous(), values.contiguous(), x.new_empty(bound[0])
     address = 0 if bias is None else (bias := bias.contiguous()).data_ptr()
     bound[1](values.data_ptr(), x.data_ptr(), address, out.data_ptr())
@@ -61,7 +53,20 @@ def conv2d(
     layout: Layout, x: torch.Tensor, values: torch.Tensor, bias: torch.Tensor | None, window: Window
 ) -> torch.Tensor:
     """Of a batch of images, in the type of `x`."""
-    return by_patches(layout, x, window, lambda rows: linear(layout, rows, values, bias, False))
+    if not (x.is_cpu and values.is_cpu and len(layout.slots.parts) == 1):
+        return by_patches(layout, x, window, lambda rows: linear(layout, rows, values, bias, False))
+    margins = window.margins(layout.shape[2:])
+    x = (functional.pad(x, margins) if any(margins) else x).contiguous()
+    key = x.shape[1:], x.dtype, values.shape, values.dtype, window, _described(bias)
+    if (bound := layout.programs.get(key)) is None:
+        _check(layout, x.shape[1:2], x, values, bias, *layout.shape[:2])
+        bound = _remember(layout, key, _over_patches(layout, x, values, bias, window))
+    values, out = values.contiguous(), x.new_empty((len(x), *bound[0]))
+    address = 0 if bias is None else (bias := bias.contiguous()).data_ptr()
+    for n in range(len(x)):
+        image, result = (each.data_ptr() + n * each.stride(0) * each.itemsize for each in (x, out))
+        bound[1](values.data_ptr(), image, address, result)
+    return out
 
 
 def by_patches(
@@ -109,9 +114,7 @@ def _check(
             )
 
 
-def _remember(
-    layout: Layout, key: Hashable, bound: tuple[tuple[int, ...], Run]
-) -> tuple[tuple[int, ...], Run]:
+def _remember(layout: Layout, key: Hashable, bound: Bound) -> Bound:
     if len(layout.programs) >= _MOST_PROGRAMS:
         layout.programs.clear()
     layout.programs[key] = bound
@@ -131,49 +134,51 @@ def _by_matmul(
     return (out if bias is None else out.add_(bias.detach())).to(x.dtype).contiguous()
 
 
-def _banded(
+def _over_tokens(
     layout: Layout,
     x: torch.Tensor,
     values: torch.Tensor,
     bias: torch.Tensor | None,
     transposed: bool,
-) -> Run:
-    """Any number of tokens, a band at a time, so that the part of `x` in use stays in cache."""
-    storage = layout.slots._current().storage
-    storage = storage.transposed((1, 0)) if transposed else storage
-    outputs, inputs = storage.shape
-    weight = replace(storage, val=_like(values, *storage.val.shape))
-    tokens = x.numel() // inputs
+) -> layers.OverTokens:
+    key = x.dtype, values.dtype, None if bias is None else bias.dtype, transposed
+    if (found := layout.planned.get(key)) is None:
+        found = layout.planned[key] = layers.OverTokens(_layer(layout, x, values, bias, transposed))
+    return found
 
-    def band(count: int) -> Run:
-        layouts = {"x": _like(x, count, inputs), "out": _like(x, count, outputs)}
-        layouts |= {} if bias is None else {"bias": _like(bias, outputs)}
-        storages = {"weight": weight} | {
-            name: Storage.dense(each) for name, each in layouts.items()
-        }
-        term = Apply("mul", (Access("weight", (_OUTPUT, _INPUT)), Access("x", (_TOKEN, _INPUT))))
-        value: Expression = Reduce(term, (_INPUT,))
-        if bias is not None:
-            value = Apply("add", (value, Access("bias", (_OUTPUT,))))
-        dtype = accumulator_type(as_dtype(torch.promote_types(x.dtype, values.dtype)))
-        assignment = Assignment(Access("out", (_TOKEN, _OUTPUT)), value, dtype)
-        problem = Problem(assignment, storages, NO_HINTS if transposed else layout.hints)
-        return CpuProgram(problem, choose(problem, host()), _INPUTS).compile()
 
+def _layer(
+    layout: Layout,
+    x: torch.Tensor,
+    values: torch.Tensor,
+    bias: torch.Tensor | None,
+    transposed: bool,
+) -> layers.Layer:
     follow_torch()
-    if tokens <= BAND:
-        return band(tokens)
-    bands = {count: band(count) for count in {BAND, tokens % BAND} - {0}}
-    size = x.element_size()
-
-    def run(values: int, x: int, bias: int, out: int) -> None:
-        for first in range(0, tokens, BAND):
-            bands[min(tokens - first, BAND)](
-                values, x + first * inputs * size, bias, out + first * outputs * size
-            )
-
-    return run
+    slots = layout.slots._current().storage
+    val = memory.layout(slots.val.shape, as_dtype(values.dtype), range(slots.val.ndim))
+    weight, types = (
+        replace(slots, val=val),
+        [as_dtype(x.dtype), None if bias is None else as_dtype(bias.dtype)],
+    )
+    if transposed:
+        return layers.Layer(weight.transposed((1, 0)), NO_HINTS, *types)
+    return layers.Layer(weight, layout.hints, *types)
 
 
-def _like(tensor: torch.Tensor, *shape: int) -> Array:
-    return memory.layout(shape, as_dtype(tensor.dtype), range(len(shape)))
+def _over_patches(
+    layout: Layout, x: torch.Tensor, values: torch.Tensor, bias: torch.Tensor | None, window: Window
+) -> Bound:
+    """For an image that has its margins."""
+    channels, *kernel = layout.shape[1:]
+    places = window.places(kernel, x.shape[2:])
+    if min(places) < 1:
+        raise RuntimeError(
+            f"a padded image of shape {tuple(x.shape[1:])} is smaller than the kernel's reach"
+        )
+    plane, *pixel = memory.layout(x.shape[1:], as_dtype(x.dtype), range(3)).strides
+    strides = plane, *map(mul, window.dilation, pixel), *map(mul, window.stride, pixel)
+    patches = memory.without_data((channels, *kernel, *places), as_dtype(x.dtype), strides)
+    return (layout.rows, *places), layers.over_patches(
+        _layer(layout, x, values, bias, False), patches
+    )
