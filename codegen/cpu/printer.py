@@ -9,7 +9,7 @@ from functools import partial
 from ust.formats.dtypes import BOOL, INT64
 
 from ..functions import VECTORISED, definition
-from ..kernel.algebra import cast, lane, lane_count, load, ramp, ramp
+from ..kernel.algebra import cast, lane, lane_count, load, ramp
 from ..kernel.nodes import (
     INDEX,
     ONE,

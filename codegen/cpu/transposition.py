@@ -1,4 +1,4 @@
-"""Strided loads that lie side by side, which are cheaper as rows that are transposed in registers."""
+"""Strided loads that lie side by side, which are cheaper as rows transposed in registers."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence

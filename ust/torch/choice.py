@@ -75,7 +75,7 @@ def choose(
 
 
 class _Race:
-    """Several layers take turns, as in the model: one alone would stay in cache, branches and all."""
+    """Several layers take turns, since one alone would stay in cache, branches and all."""
 
     def __init__(self, layers: Sequence[Layer], candidates: Sequence[Candidate]) -> None:
         nbytes = math.prod(layers[0].shape) * layers[0].parameter.element_size()
