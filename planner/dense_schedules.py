@@ -14,6 +14,9 @@ _NEAR, _FAR = 2**15, 2**19  # bytes that stay in L1, and in L2
 _PAGE, _STREAMS = 4096, 16
 _CHEAP = 4  # operations, beyond which unrolling a map gains little and compiles slowly
 _SHORT_ROW = 128
+_STREAMED, _AHEAD = 2**23, 512  # bytes that come from memory, and how far ahead they are fetched
+_TALLEST = 8  # rows of a tile, each of which takes a register for its address
+_WORTH_TRANSPOSING = 48  # uses of each element
 _CHAINS = 8  # independent sums that it takes to keep the arithmetic units busy
 
 
@@ -52,7 +55,9 @@ def vector_for(problem: Problem) -> Dimension | None:
         having = [each for each in _terms(problem) if index in each.indices]
         contiguous = all(problem.stride(each, index) == 1 for each in having)
         # A product that uses each element many times can afford to transpose it first.
-        packable = index == fastest and all(problem.reuse(each) >= 16 for each in having)
+        packable = index == fastest and all(
+            problem.reuse(each) >= _WORTH_TRANSPOSING for each in having
+        )
         return problem.extents[index] >= 4, contiguous or packable, index == fastest
 
     return max(problem.extents, key=merit, default=None)
@@ -126,9 +131,11 @@ def _broadcasting(
         return [*map(Loop, outer), across, *summed]
     rows = sharing[-1]
     vectors = max(1, min(wanted, 4 if room >= 24 else 2, room // 2))
-    height = min(room // vectors, 12)
-    if problem.extents[rows] % height and problem.extents[rows] <= 64:
+    height = min(room // vectors, _TALLEST)
+    if problem.extents[rows] <= 2 * _TALLEST:  # so that few rows leave no thin tile over
+        height = min(1 << (problem.extents[rows] - 1).bit_length(), _TALLEST, max(room // 2, 1))
         height = 1 << height.bit_length() - 1
+        vectors = max(1, min(wanted, room // height, 4))
     across = Loop(vector, tiler.tiles(sorted({vectors, 1}, reverse=True), tiler.lanes))
     others, down = [Loop(index) for index in outer if index != rows], _jammed(rows, max(height, 1))
     shared = [
@@ -156,6 +163,10 @@ def _blocked(
     rows = _STREAMS if apart * problem.widest_type.itemsize >= _PAGE // 4 else 8 * _STREAMS
     if problem.extents[last.axis] <= 2 * rows:
         return [*tile, *summed]
+    itemsize = problem.widest_type.itemsize
+    if len(tile) > 1 and sum(map(problem.size, having)) * itemsize >= _STREAMED:
+        # Otherwise memory would idle while the rows of a tile use what it has sent.
+        tile = [replace(tile[0], prefetch=_AHEAD // itemsize), *tile[1:]]
     return [*rest, Loop(last.axis // rows), *tile, Loop(last.axis % rows)]
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
+from itertools import product
 from operator import and_
 from typing import TypeAlias, TypeVar
 
@@ -20,7 +21,7 @@ from ust.formats.levels import Coded
 from ..expression import Access, Expression, Reduce, accesses
 from ..kernel.algebra import constant, lane, load, ramp
 from ..kernel.builder import KernelBuilder, parameter
-from ..kernel.nodes import FALSE, ONE, TRUE, ZERO, Expr, Ramp
+from ..kernel.nodes import FALSE, ONE, TRUE, ZERO, Buffer, Expr, Ramp
 from ..schedule import Loop, Schedule, ScheduleError
 from ..support import ordered, support
 from .finding import looked_up, lower_bound
@@ -95,6 +96,8 @@ class Nest:
             for inner in self._loop(loops[0], points):
                 for point in inner:
                     self._load_early(point)
+                if loops[0] == self.schedule.loops[-1] and not self.axes:
+                    self._prefetch_dense(inner)
                 yield from self.walk(loops[1:], inner, skips)
 
     def at(self, point: Point, totals: Totals | None = None) -> Values:
@@ -249,6 +252,20 @@ class Nest:
             ahead = position + loop.prefetch
             self.builder.prefetch(driver.val, driver.value_index(ahead, outer.coordinates))
             driver.view(k, outer.coordinates).crd.prefetch(ahead)
+
+    def _prefetch_dense(self, points: Points) -> None:
+        """The vectors that the innermost loop will read, so many coordinates further on."""
+        wanted: dict[tuple[Buffer, Expr], None] = {}
+        for loop, operand, point in product(self.schedule.loops, self.operands.values(), points):
+            if loop.prefetch and loop.axis in operand.axes and not operand.writable:
+                ahead = {
+                    **point.coordinates,
+                    loop.axis: point.coordinates[loop.axis] + loop.prefetch,
+                }
+                if isinstance(index := operand.value_index(ZERO, ahead), Ramp):
+                    wanted[operand.val, index.base] = None
+        for buffer, index in wanted:
+            self.builder.prefetch(buffer, index)
 
     def _merged(self, loop: Loop, points: Points, segments: list[Segment]) -> Iterator[Points]:
         for coordinate, spans in union(
