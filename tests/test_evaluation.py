@@ -5,7 +5,15 @@ import os
 import numpy as np
 import pytest
 from reference import entries, reference
-from support import assert_same, assert_stores, pick, random_format, random_values, scrambled
+from support import (
+    DTYPES,
+    assert_same,
+    assert_stores,
+    pick,
+    random_format,
+    random_values,
+    scrambled,
+)
 
 import ust
 from ust.codegen import expression as e
@@ -178,3 +186,19 @@ def test_blocks_of_one_layout_are_merged_whole():
     assert "converted" not in str(ust.plan(ust.add, left, right))
     assert_stores(left + right, a + b)
     assert_stores(left * right, a * b)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("format", ["csr", "coo", "(i, j) -> (i: dense, j: compressed(crd=8))"])
+def test_entries_of_any_width_are_packed(dtype, format):
+    dense = random_values(np.random.default_rng(0), (9, 40), dtype, 0.7)
+    assert_stores(ust.tril(ust.asarray(dense, format), 20), np.tril(dense, 20))
+
+
+def test_one_dense_operand_under_two_subscripts():
+    rng = np.random.default_rng(0)
+    s, u = random_values(rng, (9, 9), FLOAT, 0.4), random_values(rng, (9, 5), FLOAT)
+    i, j, k, _ = INDICES
+    term = e.joined("mul", [e.Access("S", (i, j)), e.Access("U", (i, k)), e.Access("U", (j, k))])
+    formula = Formula(e.Reduce(term, (k,)), (i, j), FLOAT)
+    assert_stores(evaluate(formula, {"S": ust.asarray(s, "csr"), "U": u}), s * (u @ u.T))

@@ -257,6 +257,14 @@ class Instructions:
             value = self.apply("or" if value.type.dtype == BOOL else "add", *halves)
         return value
 
+    def compressed(self, value: Value, mask: Value) -> Value:
+        """The lanes that are on, moved to the front. LLVM aborts on lanes narrower than 32 bits."""
+        if value.type.dtype.itemsize < 4:
+            wide = self.compressed(self.convert("zext", value, UINT32), mask)
+            return self.convert("trunc", wide, value.type.dtype)
+        rest = f"{type_name(value.type)} undef"
+        return self.intrinsic("experimental.vector.compress", value, mask, rest)
+
     def lane_scan(self, value: Value) -> Value:
         lanes, nothing = value.type.lanes, literal(value.type, [0])
         for apart in (1 << n for n in range((lanes - 1).bit_length())):

@@ -333,9 +333,8 @@ class _Function(Instructions):
         type = _in_memory(buffer, index)
         if isinstance(index, Packed) and type == parts(type) and mask == index.mask:
             # In a register first, since compressing straight to memory is very slow on Zen 4.
-            value, run = self.cast(value, type.dtype), ramp(ZERO, type.lanes)
-            kept = self.evaluate(mask), f"{type_name(type)} undef"
-            value = self.intrinsic("experimental.vector.compress", value, *kept)
+            value = self.compressed(self.cast(value, type.dtype), self.evaluate(mask))
+            run = ramp(ZERO, type.lanes)
             index, mask = run + index.base, run < lane_count(mask)
         real, (address, scattered) = parts(type), self.address(buffer, index, mask, "%discarded")
         value = self.cast(value, type.dtype)

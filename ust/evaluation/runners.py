@@ -157,7 +157,7 @@ class _Multiply(Runner[steps.Multiply]):
 class _Compute(Runner[steps.Compute]):
     def _names(self) -> tuple[str, list[str]]:
         *read, output = self.step.assignment.accesses
-        return output.operand, [each.operand for each in read]
+        return output.operand, list(dict.fromkeys(each.operand for each in read))
 
     def __call__(self, held: Named) -> Held:
         operands = [held[name] for name in self.reads]
