@@ -12,7 +12,7 @@ from ust.codegen.stages import Place, Stage
 from ust.formats.dtypes import Array, DType
 from ust.formats.storage import Storage
 
-from . import memory, staging
+from . import memory, overrides, staging
 from .problem import Problem
 from .splits import Task
 from .strategy import Pack, Strategy
@@ -42,6 +42,8 @@ class Program(ABC):
     """The steps of a problem. The operands named in `inputs` are given anew in each call."""
 
     def __init__(self, problem: Problem, strategy: Strategy, inputs: Sequence[str]) -> None:
+        if not isinstance(strategy, overrides.Given):
+            strategy = overrides.adviser.strategy(problem, strategy)
         self.problem, self.strategy, self.inputs = problem, strategy, inputs
         self.steps: list[Step] = []
         self.scratch_bytes = 0

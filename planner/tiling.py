@@ -28,8 +28,8 @@ from ust.formats.storage import Storage
 from . import balance, memory, staging
 from .problem import Problem
 from .program import Program, Step
-from .strategy import Pack, choose
-from .threads import get_num_threads, threads_for
+from .strategy import Pack, Strategy, choose
+from .threads import threads_for
 
 Tiles = Mapping[Dimension, int]
 _TASKS_PER_THREAD = 16
@@ -53,9 +53,9 @@ def most_slots(pattern: Storage, size: int) -> int:
 class _Expansion(Program):
     """One assignment's nests. It only lists them, since they are lowered together."""
 
-    def __init__(self, problem: Problem, cpu: Cpu, tiler: "Tiler") -> None:
+    def __init__(self, problem: Problem, strategy: Strategy, tiler: "Tiler") -> None:
         self.tiler = tiler
-        super().__init__(problem, choose(problem, cpu), ())
+        super().__init__(problem, strategy, ())
 
     def _contract(self, assignment: Assignment) -> None:
         self.tiler.add(self._problem(assignment), self.strategy.schedule, self.strategy.reason)
@@ -104,14 +104,15 @@ class Tiler:
         self.workspaces: dict[str, int] = {}
         self.parts: list[tuple[Problem, Schedule, str]] = []
 
-    def expand(self, problem: Problem) -> None:
+    def expand(self, problem: Problem, strategy: Strategy | None = None) -> None:
         if missing := self.tiles.keys() - set(problem.assignment.output.indices):
             raise ScheduleError(
                 f"{problem.assignment.output} lacks the tiled index {min(missing, key=str)}"
             )
         if problem.driver and problem.sparse.format.levels and problem.interleaving:
             raise ScheduleError("a level that walks its parents together cannot be tiled")
-        _Expansion(replace(problem, tiles=self.tiles), self.cpu, self)
+        problem = replace(problem, tiles=self.tiles)
+        _Expansion(problem, strategy or choose(problem, self.cpu), self)
 
     def add(self, problem: Problem, schedule: Schedule, reason: str) -> None:
         windows = frozenset(self.tiles.keys() & set(problem.extents))
@@ -126,7 +127,7 @@ class Tiler:
     @property
     def threads(self) -> int:
         work = sum(problem.work for problem, _, _ in self.parts) * self.count
-        return max(1, min(threads_for(work), self.count, get_num_threads()))
+        return max(1, min(threads_for(work), self.count))
 
     def steps(self, places: Mapping[str, Place]) -> list[Step]:
         """One for each nest, all with the same stage."""
