@@ -29,10 +29,11 @@ class Part(IntEnum):
     GATHERED = 6  # bytes read at stored coordinates
     WORKSPACE = 7  # bytes that a tile keeps
     LAUNCHES = 8
+    STALLS = 9  # nanoseconds that no polynomial gives, such as idle threads; zero for symbols
 
 
 # Nanoseconds for one of each, on a few cores. They only rank plans for timing.
-_PRICES = np.array([0.008, 0.010, 0.015, 0.3, 0.004, 0.02, 0.012, 0.0, 1500.0])
+PRICES = np.array([0.008, 0.010, 0.010, 0.3, 0.004, 0.015, 0.003, 0.0, 1500.0, 1.0])
 _OPERATIONS = dict.fromkeys(["divide", "reciprocal", "sqrt", "remainder", "floor_divide"], 5)
 _OPERATIONS |= dict.fromkeys(["mask", "cast", "stored", "indicator", "and", "neg", "select"], 1)
 _OPERATIONS |= dict.fromkeys(["add", "sub", "mul", "min", "max", "abs", "or", "xor", "sign"], 1)
@@ -45,7 +46,7 @@ def operations(operator: str) -> int:
 
 
 def nanoseconds(cost: Cost) -> Number:
-    return _PRICES @ cost
+    return PRICES @ cost
 
 
 @dataclass(eq=False)
@@ -56,6 +57,7 @@ class Sizes:
     counts: Mapping[str, Number]
     densities: Mapping[str, Number]
     zero: Number = 0.0
+    threads: int = 0  # if set, the tiles are the real ones, and so many threads share them
     _known: dict[Hashable, Cost] = field(default_factory=dict)
 
     @classmethod
@@ -75,8 +77,12 @@ class Sizes:
         factors = [self.tiles[domain] * self.counts[domain] for domain in domains]
         return math.prod([*factors, *(self.densities[each] for each in operands)])
 
+    @property
+    def are_numbers(self) -> bool:
+        return isinstance(self.zero, float | np.ndarray)
+
     def nothing(self) -> Cost:
-        if isinstance(self.zero, float | np.ndarray):
+        if self.are_numbers:
             return np.zeros((len(Part), *np.shape(self.zero)))
         return np.fromiter([self.zero] * len(Part), object)
 

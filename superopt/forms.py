@@ -142,7 +142,10 @@ class Extractor:
         if (id, wanted) not in self._terms:
             self._terms[id, wanted] = []  # which ends a cycle
             candidates = list(self._candidates(id, wanted, _WIDTH))
-            self._terms[id, wanted] = self._selected(candidates, _WIDTH)
+            # What a program shares is a part of what it wrote, and costs less than it seems here.
+            plain = [each for each in candidates if each.operation.rewrites <= {RESTRICT}]
+            best = [*self._selected(candidates, _WIDTH), *self.pruner.select(plain, 2)]
+            self._terms[id, wanted] = list(dict.fromkeys(best))
         return self._terms[id, wanted]
 
     def _candidates(self, id: int, wanted: Pattern | None, width: int) -> Iterator[Term]:

@@ -11,10 +11,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+import numpy as np
+
 from ust.codegen.expression import ORIGIN, Access, Expression, Typed, rename, transform
 from ust.formats.axes import Dimension
 
-from .costs import Cost, Number, Part, Sizes
+from .costs import PRICES, Cost, Number, Part, Sizes, nanoseconds
 from .placement import Placement
 from .program import Program, domain_of, indices_over
 from .pruning import SHAPES, Pruner
@@ -22,6 +24,10 @@ from .steps import Step
 
 _CALL = 10  # launches that a library call is worth
 _VISIT = 100  # scalar steps that it takes to start on a tile
+_L1, _L2 = 2**15, 2**19  # bytes that stay in each
+_THREADS = 2  # the fewest that a plan should keep busy
+_SLACK = 0.25  # tiles: how long the last thread to finish is expected to run on alone
+_ROW, _EMPTY = 64, 0.1  # elements in a row of a register tile, and the price of a shorter one
 
 
 @dataclass(frozen=True)
@@ -51,11 +57,47 @@ class Kernel:
             cost[Part.LIBRARY], cost[Part.PRODUCTS] = cost[Part.PRODUCTS], sizes.zero
         if self.tiled:
             cost[Part.SCALAR] += self.tiles(sizes) * (_VISIT * len(self.steps))
-            for access, step in inputs.items():  # each tile reads anew what tiles do not cut
-                gathered = step.patterns or step.assignment.pattern
-                if access in step.patterns or not gathered:
-                    cost[Part.MOVED] += step.nbytes(access, sizes) * (self.tiles(sizes, access) - 1)
+            for step in self.steps:
+                if step.lanes and step.lanes in self.tiled:  # each tile walks the pattern anew
+                    walks = sizes.counts[domain_of(step.lanes)] - 1
+                    cost[Part.SCALAR] += step.cost(sizes)[Part.SCALAR] * walks
+            for access, step in self._shared.items():
+                cost[Part.MOVED] += step.nbytes(access, sizes) * (self.tiles(sizes, access) - 1)
+            if sizes.are_numbers:
+                cost[Part.STALLS] = self._stalls(sizes, nanoseconds(cost))
         return cost
+
+    @cached_property
+    def _shared(self) -> dict[Access, Step]:
+        """The inputs that several tiles each read in full."""
+        return {
+            access: step
+            for step in self.steps
+            for access in step.reads
+            if not set(self.tiled) <= set(access.free)
+            and (access in step.patterns or not step.follows_a_pattern)
+        }
+
+    def _stalls(self, sizes: Sizes, busy: Number) -> Number:
+        """Waiting for what has left the cache, for the last thread, and in lanes that are empty."""
+        stalls, far = sizes.zero, PRICES[Part.STREAMED]
+        for access, step in self._shared.items():
+            again = step.nbytes(access, sizes) * (self.tiles(sizes, access) - 1)
+            stalls = stalls + far * again * (step.nbytes(access, sizes, self.tiled) > _L2)
+        if not sizes.threads:  # tiles can still shrink, at no cost along what nothing lacks
+            lacked = {x for each in self._shared for x in self.tiled if x not in each.free}
+            most = sizes.volume(domain_of(index) for index in self.tiled if index not in lacked)
+            most = most * math.prod(sizes.counts[domain_of(index)] for index in lacked)
+            return stalls + busy * np.maximum(_THREADS / most - 1, 0)
+        room, waves = self.workspace(sizes), self.tiles(sizes) / sizes.threads
+        stalls = stalls + 2 * far * room * self.tiles(sizes) * ((room > _L2) + 0.1 * (room > _L1))
+        for step in self.steps:
+            if (last := step.lanes or step.columns) and last in self.tiled:
+                side, domain = sizes.tiles[domain_of(last)], [domain_of(last)]
+                empty = np.minimum(sizes.volume(domain), _ROW) / np.minimum(side, _ROW) - 1
+                stalls = stalls + nanoseconds(step.cost(sizes)) * empty * _EMPTY
+        slack = _SLACK * (sizes.threads > 1)
+        return stalls + (busy + stalls) * ((np.ceil(waves) + slack) / waves - 1)
 
     def tiles(self, sizes: Sizes, sharing: Access | None = None) -> Number:
         """How many there are, or how many read the same part of an operand."""
@@ -189,7 +231,7 @@ class Grouper:
     def _tileable(self, step: Step) -> tuple[Dimension, ...]:
         """A tile can cut a sparse operand only along the axis that it stores outermost."""
         patterns = {*step.patterns.values(), *filter(None, [step.assignment.pattern])}
-        if len(patterns) > step.follows_a_pattern:  # a join is a kernel of its own
+        if len(patterns) > step.follows_a_pattern:  # a join runs alone
             return ()
         fixed = {
             index

@@ -58,6 +58,24 @@ class Step:
         return bool(self.assignment.pattern or (terms and self._sources(terms[0])))
 
     @cached_property
+    def lanes(self) -> Dimension | None:
+        """The only dense index, if the step gathers rows along it for each entry of a pattern."""
+        walked = {index for each in self.patterns.values() for index in each.free}
+        dense = [each for each in self.reads if each not in self.patterns]
+        others = {index for each in dense for index in each.free} - walked
+        gathers = self.reductions and any(
+            walked & set(self.reductions[0].indices) & set(x.free) for x in dense
+        )
+        return others.pop() if gathers and len(others) == 1 else None
+
+    @cached_property
+    def columns(self) -> Dimension | None:
+        """The index that the lanes of a dense product run along, as a rule."""
+        free = self.assignment.output.free
+        shared = any(not set(free[-1:]) <= set(each.free) for each in self.reads)
+        return free[-1] if self.reductions and shared and not self.follows_a_pattern else None
+
+    @cached_property
     def is_dense_product(self) -> bool:
         """Whether a library's matrix product could do it."""
         match self.assignment:

@@ -20,12 +20,12 @@ from ust.codegen.target import host
 from ust.planner import memory
 from ust.planner.threads import get_num_threads
 from ust.superopt import search, verification
-from ust.superopt.costs import Sizes, nanoseconds
+from ust.superopt.costs import Sizes
 from ust.superopt.program import domain_of
 from ust.superopt.pruning import LIMITS
 from ust.superopt.search import Frontier, Progress, Settings
 from ust.superopt.symbols import Symbols
-from ust.superopt.tiles import tile_sizes
+from ust.superopt.tiles import Tiling, tiling
 
 from .. import tracing
 from ..interop.threads import follow_torch
@@ -36,11 +36,11 @@ from .problems import Problem
 from .progress import progress_bar
 from .report import PLANNED, UNFUSED, Report, Trial
 
-_CAPACITIES = 2**17, 2**14, 2**19  # bytes of workspace for a tile: the usual, and others to try
+_CAPACITIES = 2**20, 2**18, 2**16  # bytes of workspace for a tile: the usual, and others to try
 _MOST_TIMED, _FEWEST_TIMED = 14, 2
 _WORTH_A_TRIAL = 20e-6  # seconds of a call, for each plan that is timed
 _PLAUSIBLE = 4.0  # times the best estimate, within which a plan is timed
-_HOPELESS = 0.5  # seconds of a call, beyond which a far slower contender is left out
+_HOPELESS = 0.1  # seconds of a call, beyond which a far slower contender is left out
 _TURN = {"warm_up": 0.003, "timed": 0.004}
 _MARGIN = 1.02  # by which a plan must beat the unfused function
 _log = logging.getLogger("ust")
@@ -164,19 +164,21 @@ class Tuner:
                 if plan.memory(sizes, tiled=problem.library.device is None) > memory.PHYSICAL / 4:
                     self._too_large += 1
                     continue
-                seconds = 1e-9 * (nanoseconds(plan.cost(sizes)) + problem.conversion_nanoseconds)
-                ranked.append((float(seconds), _Choice(layout, n, _CAPACITIES[0])))
+                choice = _Choice(layout, n, _CAPACITIES[0])
+                kernels = sum(each.nanoseconds for each in self._tilings(choice))
+                ranked.append((1e-9 * (kernels + problem.conversion_nanoseconds), choice))
         return sorted(ranked)
+
+    def _tilings(self, choice: _Choice) -> list[Tiling]:
+        example, threads = self.problems[choice.layout].example, get_num_threads()
+        kernels = self.frontiers[choice.layout].plans[choice.plan].kernels
+        return [tiling(kernel, example, threads, choice.capacity) for kernel in kernels]
 
     def _executable(self, choice: _Choice) -> Executable:
         if choice not in self._executables:
-            problem, plan = (
-                self.problems[choice.layout],
-                self.frontiers[choice.layout].plans[choice.plan],
-            )
-            sizes = partial(tile_sizes, example=problem.example, threads=get_num_threads())
-            tiles = [sizes(kernel, capacity=choice.capacity) for kernel in plan.kernels]
-            self._executables[choice] = Executable(problem, plan, tiles)
+            plan = self.frontiers[choice.layout].plans[choice.plan]
+            tiles = [each.sides for each in self._tilings(choice)]
+            self._executables[choice] = Executable(self.problems[choice.layout], plan, tiles)
         return self._executables[choice]
 
     def _entered(self, choice: _Choice, estimate: float | None) -> Iterator[_Entrant]:
