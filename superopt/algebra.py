@@ -104,7 +104,7 @@ class Algebra(EGraph):
         if reduction.reducer == notation.SUM and dtype.kind in _RINGS:
             return self.product([self.add(value, dtype)], dtype, domains)
         condition = presence(value, self.sparse)
-        while isinstance(value, Apply) and value.operator == "mask":
+        if isinstance(value, Apply) and value.operator == "mask":
             value = value.operands[1]
         operands = self.add(value, dtype), *([self.add(condition, BOOL)] if condition else [])
         if not set(bound) <= {index for operand in operands for index in operand.indices}:

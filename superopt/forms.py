@@ -39,6 +39,10 @@ class Operation:
     reads: tuple[Labels, ...]  # the operands that follow none
     rewrites: frozenset[str]
 
+    @property
+    def is_guarded(self) -> bool:
+        return self.node.operator == SUM and self.node.detail and self.node.dtype.kind in "fc"
+
     def cost(self, sizes: Sizes) -> Cost:
         """If it is fused as well as can be."""
         return sizes.cached(self, self._cost)
@@ -48,7 +52,7 @@ class Operation:
         if node.operator == LEAF:
             return sizes.nothing()
         if node.operator in (SUM, PRODUCT, REDUCE):
-            work = max(len(node.operands) - 1, 1) * (4 if node.detail is True else 1)
+            work = max(len(node.operands) - 1, 1) * (4 if self.is_guarded else 1)
         else:
             work = costs.operations(node.operator)
         sources = [(each.access.operand, each.indices) for each in self.sources]

@@ -48,8 +48,11 @@ class Placer:
     def placements(self, form: Form, width: int) -> list[Placement]:
         """The best, and the one that inlines least, which a library can take a part in."""
         pruner, choices = self.pruner, _choices(form)
-        found = [apart := self._placement(form, frozenset(choices))]
-        for term in choices:
+        # A guard's NaN must be stored to raise the alarm, before a comparison can swallow it.
+        operands = (each for term in form.parts for each in term.operands.terms)
+        guarded = {term for term in operands if term.operation.is_guarded}
+        found = [apart := self._placement(form, frozenset([*choices, *guarded]))]
+        for term in (each for each in choices if each not in guarded):
             grown = [self._placement(form, each.kept - {term}) for each in found]
             pruner.counts["placements"] += len(grown)
             grown = [

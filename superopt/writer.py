@@ -8,7 +8,7 @@ from ust.codegen import expression as notation
 from ust.codegen.expression import Access, Apply, Expression, Literal, Reduce
 from ust.formats.axes import Dimension
 
-from .algebra import CAST, INDICATOR, RECIPROCAL, REDUCE, STORED, Cancelling
+from .algebra import CAST, INDICATOR, RECIPROCAL, REDUCE, STORED, Cancelling, presence
 from .egraph import LEAF, PRODUCT, SUM
 from .forms import RESTRICT, Term
 from .program import Program, indices_over
@@ -74,7 +74,11 @@ class Writer:
         ]
         self.taken = outside
         sums = node.operator == SUM or (node.operator == PRODUCT and bool(bound))
-        self.rewritten |= sums and bool(operation.rewrites - {RESTRICT})
+        self.rewritten |= operation.is_guarded or (sums and bool(operation.rewrites - {RESTRICT}))
+        if node.operator == REDUCE and len(operands) == 1:
+            # The program skips nothing here, whatever gaps a rewrite has opened.
+            gaps = presence(operands[0], {each.operand for each in self.patterns})
+            operands += [_ONE] * bool(gaps)
         value = _WRITERS.get(node.operator, _applied)(term, operands)
         reducer = node.detail if node.operator == REDUCE else notation.SUM
         return Reduce(value, bound, reducer) if bound else value
@@ -85,7 +89,7 @@ def _applied(term: Term, operands: list[Expression]) -> Expression:
 
 
 def _sum(term: Term, operands: list[Expression]) -> Expression:
-    if term.operation.node.detail and term.operation.node.dtype.kind in "fc":
+    if term.operation.is_guarded:
         return Cancelling(tuple(operands))
     total, *rest = sorted(operands, key=lambda each: _negated(each) is not None)
     for each in rest:
