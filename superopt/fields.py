@@ -49,6 +49,10 @@ class Fields:
             operands[name] = Operand(np.asarray(values), stored)
         return operands
 
+    def equal(self, first: Array, second: Array) -> bool:
+        """Modulo P. The other residue only feeds `exp`."""
+        return np.array_equal(_split(first)[0], _split(second)[0])
+
     def number(self, values: Array, dtype: DType) -> Array:
         exact = [self._constant(value) for value in values.ravel().tolist()]
         return self.cast(np.array(exact, np.int64).reshape(values.shape), dtype)

@@ -185,7 +185,7 @@ class Grouper:
             grown = {
                 each: list(self._moves(each, step)) for each in dict.fromkeys([*found, boldest])
             }
-            # Fusion often pays only at the last producer, so the plan that always fuses stays in.
+            # Fusion often pays only at the last producer, so the plan that always fuses stays.
             boldest = next((x for x in grown[boldest] if x.aligned and not _calls(x)), boldest)
             new = [each for moves in grown.values() for each in moves]
             pruner.counts["groupings"] += len(new)

@@ -56,6 +56,6 @@ def agrees(program: Program, plan: SGraph, random: np.random.Generator) -> bool:
         operands = fields.operands(program, extents)
         expected = Interpreter(fields, operands, extents).results(program)
         found = Interpreter(fields, operands, extents).run(plan, program, _TILE)
-        if not all(map(np.array_equal, expected, found)):
+        if not all(map(fields.equal, expected, found)):
             return False
     return True

@@ -101,7 +101,7 @@ class HardInputs:
         for kind, operands, bounds in self._cases:
             if executable is None:
                 tiles = [dict.fromkeys(kernel.tiled, _TILE) for kernel in plan.kernels]
-                executable = Executable(self._small(operands), plan, tiles)
+                executable = Executable(self.problem.with_operands(operands), plan, tiles)
             # After an alarm, the program runs as it is written.
             for found, (written, exact, allowed) in zip(executable(operands) or (), bounds):
                 found = asarray(found).to_numpy()
@@ -116,9 +116,6 @@ class HardInputs:
                 ):
                     return kind
         return None
-
-    def _small(self, operands: Mapping[str, Any]) -> Problem:
-        return Problem(list(self.problem.searched.values()), operands)
 
     @cached_property
     def _cases(self) -> list[tuple[str, dict[str, Any], list[tuple[Array, Array, float]]]]:

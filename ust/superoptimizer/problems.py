@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ust.codegen.expression import ORIGIN, Access, accesses
 from ust.codegen.support import EVERYWHERE, support
-from ust.codegen.tracing.symbols import Description, as_number
+from ust.codegen.tracing.symbols import as_number
 from ust.formats.axes import Dimension, standard_dimensions
 from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import ArrayType
@@ -64,14 +64,8 @@ class Problem:
         operands: Mapping[str, Any],
         formats: Mapping[str, TensorFormat] | None = None,
     ) -> None:
-        self.formulas, self.given = formulas, operands
-        self.library = tracing.library_for(operands.values())
-        self.described: dict[str, Description] = {
-            name: tracing.describe(each)
-            for name, each in operands.items()
-            if as_number(each) is None
-        }
-        self.tensors = {k: asarray(operands[k]) for k, v in self.described.items() if v.sparse}
+        self.formulas = formulas
+        self._take(operands)
         self.formats = {
             name: by_rows(axis_order(each.format))
             for name, each in self.tensors.items()
@@ -81,8 +75,24 @@ class Problem:
         self.searched = {n: formula for n, formula in searched.items() if formula}
         layouts = {name: _outermost(self.format(name)) for name in self.tensors}
         self.program = Program.of(list(self.searched.values()), layouts)
+        self._measure()
+
+    def _take(self, operands: Mapping[str, Any]) -> None:
+        self.given, self.library = operands, tracing.library_for(operands.values())
+        arrays = {name: each for name, each in operands.items() if as_number(each) is None}
+        self.described = {name: tracing.describe(each) for name, each in arrays.items()}
+        self.tensors = {k: asarray(arrays[k]) for k, v in self.described.items() if v.sparse}
+
+    def _measure(self) -> None:
         self.extents = self.program.extents({k: v.shape for k, v in self.described.items()})
         self.sizes = {size_of(domain).operand: extent for domain, extent in self.extents.items()}
+
+    def with_operands(self, operands: Mapping[str, Any]) -> "Problem":
+        """The same program, at other sizes."""
+        problem = copy(self)
+        problem._take(operands)
+        problem._measure()
+        return problem
 
     def format(self, name: str) -> TensorFormat:
         return self.formats.get(name) or self.tensors[name].format
@@ -94,7 +104,7 @@ class Problem:
     def conversion_nanoseconds(self) -> float:
         return _CONVERSION * sum(self.tensors[name].nse for name in self.formats)
 
-    @cached_property
+    @property
     def example(self) -> Example:
         tensors = {name: self.tensors[name] for name in self.program.sparse}
         shares = {k: max(v.nse, 1) / max(math.prod(v.shape), 1) for k, v in tensors.items()}
