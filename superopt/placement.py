@@ -68,7 +68,10 @@ class Placer:
     def _placement(self, form: Form, kept: frozenset[Term]) -> Placement:
         results = zip(form.terms, self.program.results, self.indices)
         steps = [self._step(term, kept - {term}) for term in _in_order(form) if term in kept]
-        steps += [self._step(term, kept, *result) for term, *result in results]  # type: ignore[arg-type]
+        # A value that is not finite sends the call back to the program as written, if it could
+        # come of a rewrite, or of a zero that was stored for an absent entry.
+        watch = bool(form.rewrites) or self.program.has_gaps
+        steps += [self._step(term, kept, result, names, watch) for term, result, names in results]
         return Placement(form, kept, tuple(steps))
 
     def _step(
@@ -77,8 +80,9 @@ class Placer:
         kept: frozenset[Term],
         result: Result | None = None,
         indices: tuple[Dimension, ...] = (),
+        watch: bool = False,
     ) -> Step:
-        key = term, frozenset(_frontier(term, kept)), result
+        key = term, frozenset(_frontier(term, kept)), result, watch
         if key not in self._steps:
             operation = term.operation
             slots = indices if result else slot_names(term)
@@ -86,8 +90,7 @@ class Placer:
             writer = Writer(kept, output.free, self.program)
             value, dtype = writer.write(term, slots), operation.node.dtype
             pattern = result.pattern if result else pattern_of(term, slots)
-            # A value that is not finite sends the call back to the program as written.
-            watch = bool(result) or writer.rewritten
+            watch |= writer.rewritten
             assignment = Assignment(output, value, accumulator_type(dtype), watch, pattern)
             stored_as = result.dtype if result else dtype
             self._steps[key] = Step(assignment, stored_as, writer.patterns)

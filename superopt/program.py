@@ -106,6 +106,13 @@ class Program:
         return sorted({each for axes in self.operands.values() for each in axes if each})
 
     @cached_property
+    def has_gaps(self) -> bool:
+        parts = (node for result in self.results for node in nodes(result.value))
+        return bool(self.layouts) or any(
+            isinstance(x, Apply) and x.operator == "mask" for x in parts
+        )
+
+    @cached_property
     def conditions(self) -> set[str]:
         """The operands whose zeros matter, since they are read as they are for a condition."""
         parts = (node for result in self.results for node in nodes(result.value))

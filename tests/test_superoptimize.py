@@ -364,7 +364,8 @@ def test_decorators_methods_nesting_and_pickles():
             return layer(X, self.W) + 1
 
     model, X = Model(), dense(4, 5)
-    for model.W in (model.W, dense(5, 5)):
+    for _ in range(2):
+        model.W = dense(5, 5)
         close(model.forward(X), np.maximum(X @ model.W, 0) + 1)
     assert layer.__doc__ == "A docstring."
     assert pickle.loads(pickle.dumps(layer)) is layer

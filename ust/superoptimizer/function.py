@@ -21,6 +21,7 @@ from .problems import kind_of
 from .report import Report
 
 _MOST_KEPT = 64
+_MOST_RETRIES = 3  # of tuning, in the hope of operands without a NaN
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, type)
 _CONTAINERS = (tuple, list, dict)
 
@@ -43,6 +44,7 @@ class Superoptimized:
         self._traced: dict[Hashable, _Traced] = {}
         self._optimized: dict[Hashable, Optimized] = {}
         self._views: dict[int, tuple[Any, Tensor]] = {}
+        self._unsettled = 0
         self._latest: _Traced | None = None
         self._surroundings = _surroundings(function)
 
@@ -77,7 +79,8 @@ class Superoptimized:
             traced = self._trace(arguments, keywords, arrays, operands)
             # Only another trace can tell whether an object or a captured array has changed.
             captures = any(as_number(each) is None for each in traced.others.values())
-            if not (opaque or captures) and isinstance(self._function, FunctionType):
+            is_plain = isinstance(self._function, FunctionType) and not (opaque or captures)
+            if is_plain and self._is_final(traced.optimized):
                 _keep(self._traced, key, traced)
         self._latest = traced
         optimized = traced.optimized
@@ -86,6 +89,9 @@ class Superoptimized:
         results = optimized(traced.others | {k: operands[n] for k, n in traced.places.items()})
         layout = traced.layout
         return results[layout] if type(layout) is int else _mapped(layout, results.__getitem__)
+
+    def _is_final(self, optimized: Optimized) -> bool:
+        return optimized.report.settled or self._unsettled >= _MOST_RETRIES
 
     def _viewed(self, n: int, array: Any) -> Any:
         """Another library's sparse array is validated, and a plan bound to it, only once."""
@@ -120,12 +126,13 @@ class Superoptimized:
         formulas = tuple(map(tracing.formula_of, results))
         read = {k: v for result in results for k, v in tracing.operands_of(result).items()}
         key = formulas, *((name, kind_of(each)) for name, each in read.items())
-        if key not in self._optimized:
+        if key not in self._optimized or not self._is_final(self._optimized[key]):
 
             def unfused() -> list[Any]:
                 return [x for _, x in _leaves(self._with(arguments, keywords, arrays, operands))]
 
             _keep(self._optimized, key, optimize(formulas, read, self._settings, unfused))
+            self._unsettled += not self._optimized[key].report.settled
         labels = {id(x): label for label, x in _labelled(self._function, arguments, keywords)}
         return _Traced(
             self._optimized[key],

@@ -97,6 +97,11 @@ class Problem:
     def format(self, name: str) -> TensorFormat:
         return self.formats.get(name) or self.tensors[name].format
 
+    def has_nan(self) -> bool:
+        parts = (part for name in self.described for part in asarray(self.given[name]).parts)
+        with self.library.working():
+            return any((x := part._current().storage.val).size and (x != x).any() for part in parts)
+
     def layout(self, name: str) -> Hashable:
         return ArrayType.of(asarray(self.given[name]).parts[0]._current().storage.val).contiguous
 

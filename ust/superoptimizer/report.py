@@ -37,6 +37,7 @@ class Report:
     tuning_seconds: float = 0.0
     searched_before: bool = False
     tuned_before: bool = False
+    settled: bool = True  # false if a NaN in the operands kept some plans from being timed
 
     @property
     def is_fused(self) -> bool:

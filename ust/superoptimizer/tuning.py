@@ -60,12 +60,16 @@ class _Entrant:
     executable: Executable | None = None
 
     @property
+    def estimate(self) -> float:
+        return self.trial.estimate or math.inf
+
+    @property
     def seconds(self) -> float:
         return (self.trial.seconds or math.inf) * (_MARGIN if self.choice else 1)
 
 
 class _UnsettledError(Exception):
-    """The operands set off every plan's alarm, so they say nothing that is worth keeping."""
+    """A NaN in the operands has kept plans out of the race, so its outcome is not to be kept."""
 
 
 class Tuner:
@@ -79,6 +83,7 @@ class Tuner:
         self.is_settled = True
         self._verdicts: dict[tuple[int, int], bool] = {}
         self._executables: dict[_Choice, Executable] = {}
+        self._alarming: set[frozenset[str]] = set()  # the rewrites of plans that raised one
         self._too_large = 0
 
     def run(self) -> tuple[Executable | None, Report]:
@@ -106,7 +111,9 @@ class Tuner:
                 outcome = fresh[0]
         choice = outcome["choice"] and _Choice(*outcome["choice"])
         executable = self._executable(choice) if choice else None
-        return executable, replace(self._report(outcome, executable), tuned_before=not fresh)
+        return executable, replace(
+            self._report(outcome, executable), tuned_before=not fresh, settled=self.is_settled
+        )
 
     def _key(self) -> str:
         """Sizes count in classes, so that shapes of about one size share a choice."""
@@ -129,14 +136,16 @@ class Tuner:
         most = (
             int(np.clip(ranked[0][0] / _WORTH_A_TRIAL, _FEWEST_TIMED, _MOST_TIMED)) if ranked else 0
         )
-        for estimate, choice in ranked[: 2 * _MOST_TIMED]:
-            if entrants and (len(entrants) >= most or estimate > _PLAUSIBLE * ranked[0][0]):
+        for estimate, choice in ranked:
+            if self._executable(choice).plan.rewrites in self._alarming:
+                continue
+            if entrants and (len(entrants) >= most or estimate > _PLAUSIBLE * entrants[0].estimate):
                 break
             if self._spent() > (0.5 if entrants else 0.8) and self.trials:
                 break
             progress("timing", len(entrants) / (most + 4))
             entrants += self._entered(choice, estimate)
-        self.is_settled = bool(entrants) or all("alarm" not in each.note for each in self.trials)
+        self.is_settled = not (self._alarming and self.problem.has_nan())
         for entrant in _fastest(entrants)[: 2 * (most > _FEWEST_TIMED)]:
             entrants += self._retiled(entrant)
         entrants += self._baselines(min((each.seconds for each in entrants), default=math.inf))
@@ -196,6 +205,7 @@ class Tuner:
         try:
             if executable(problem.given) is None:
                 trial.note = "raised an alarm"
+                self._alarming.add(executable.plan.rewrites)
                 return
         except (ScheduleError, MemoryError) as error:
             trial.note = f"cannot be scheduled: {error}"
