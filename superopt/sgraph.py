@@ -207,7 +207,7 @@ class Grouper:
             yield replace(graph, kernels=tuple(kernels))
 
     def _joined(self, step: Step, kernel: Kernel, is_local: bool) -> Kernel:
-        """A tiled index must pass through the same axis of the step's output wherever it is read."""
+        """A tiled index must subscript the same axis of the step's output in every read."""
         reads = [x for each in kernel.steps for x in each.reads if x.operand == step.name]
         output, allowed = step.assignment.output, self._tileable(step)
         options = kernel.tiled if kernel.steps[1:] else self._tileable(kernel.steps[0])
