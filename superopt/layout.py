@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ust.codegen.expression import Access
 
+from .program import domain_of
 from .sgraph import SGraph
 from .steps import Step
 
@@ -37,12 +38,15 @@ def _order(step: Step, steps: Sequence[Step]) -> list[int]:
     """As in what the step reads; but the lanes of a sparse loop need a dense axis to be last."""
     output, pattern = step.assignment.output, step.assignment.pattern
 
-    def depth(axis: int) -> tuple[int, int]:
+    last = [domain_of(index) for index in steps[-1].assignment.output.free[-1:]]
+
+    def depth(axis: int) -> tuple[int, ...]:
         index = output.indices[axis]
         if pattern and index in pattern.indices:
-            return -1, pattern.indices.index(index)
+            return -1, False, pattern.indices.index(index)
         reads = (each.indices for each in step.reads if index in each.indices)
-        return -min((len(each) - each.index(index) for each in reads), default=0), axis
+        from_end = min((len(each) - each.index(index) for each in reads), default=0)
+        return -from_end, domain_of(index) in last, axis
 
     order = sorted(range(len(output.indices)), key=depth)
     uses = [(x, each) for each in steps for x in each.reads if x.operand == step.name]

@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     enumerates: bool = True
     restricts: bool = True
     prunings: frozenset[str] = PRUNINGS
+    native: bool = False  # whether the winner must be generated code alone, with no library call
 
 
 class Example(NamedTuple):

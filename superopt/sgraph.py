@@ -131,6 +131,10 @@ class SGraph:
     def steps(self) -> list[Step]:
         return [step for kernel in self.kernels for step in kernel.steps]
 
+    @property
+    def calls_library(self) -> bool:
+        return any(kernel.library for kernel in self.kernels)
+
     def cost(self, sizes: Sizes) -> Cost:
         return sum((kernel.cost(sizes) for kernel in self.kernels), sizes.nothing())
 
@@ -186,7 +190,9 @@ class Grouper:
                 each: list(self._moves(each, step)) for each in dict.fromkeys([*found, boldest])
             }
             # Fusion often pays only at the last producer, so the plan that always fuses stays.
-            boldest = next((x for x in grown[boldest] if x.aligned and not _calls(x)), boldest)
+            boldest = next(
+                (x for x in grown[boldest] if x.aligned and not x.calls_library), boldest
+            )
             new = [each for moves in grown.values() for each in moves]
             pruner.counts["groupings"] += len(new)
             new = [each for each in new if not pruner.prunes(SHAPES, not each.aligned)]
@@ -240,7 +246,3 @@ class Grouper:
             if axis != self.program.sparse[each.operand]
         }
         return tuple(x for x in step.assignment.output.indices if x != ORIGIN and x not in fixed)
-
-
-def _calls(graph: SGraph) -> bool:
-    return any(kernel.library for kernel in graph.kernels)

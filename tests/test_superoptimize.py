@@ -28,7 +28,7 @@ def fused_plans_win(monkeypatch, request):
     """At these sizes the race is one of overheads, and the plans are what is to be tested."""
     monkeypatch.setattr(tuning, "_FEWEST_TIMED", 1)
     if "races" not in request.node.name:
-        monkeypatch.setattr(Tuner, "_baselines", lambda self, best: ())
+        monkeypatch.setattr(Tuner, "_baselines", lambda self, entrants: ())
 
 
 def dense(*shape, dtype=np.float32):

@@ -44,6 +44,11 @@ class Executable:
         operands, out = self.problem.prepared(operands), self._poison() if poisoned else {}
         return self._run(self._segments, operands, out) or self._run(self._widened, operands, out)
 
+    @property
+    def fusions(self) -> list[Fusion]:
+        """The whole plan, for a caller who runs it among other kernels and heeds its alarm."""
+        return [_fusion(*each, is_widened=False) for each in zip(self.plan.kernels, self.tiles)]
+
     def _run(self, segments: list[Segment], operands: Operands, out: Operands) -> list[Any] | None:
         known = dict(operands)
         for segment in segments:
@@ -90,13 +95,7 @@ class Executable:
             if by_library:
                 segments += (_product(kernel, types) for kernel, _ in pairs)
                 continue
-            fusions = [
-                Fusion(
-                    tuple(guarded(x.assignment, is_widened) for x in kernel.steps),
-                    tuple(tiles.items()),
-                )
-                for kernel, tiles in pairs
-            ]
+            fusions = [_fusion(kernel, tiles, is_widened) for kernel, tiles in pairs]
             segments.append(Fused(fusions, types, dict(sparse)))
             sparse |= {x.name: x.name for x in steps if x.assignment.pattern and x.name in types}
         return segments
@@ -111,6 +110,11 @@ class Executable:
                     is_inexact = accumulator_type(result.dtype).kind in "fc"
                     library.array(array).fill(np.nan if is_inexact else 85)
         return out
+
+
+def _fusion(kernel: Kernel, tiles: Tiles, is_widened: bool) -> Fusion:
+    assignments = (guarded(step.assignment, is_widened) for step in kernel.steps)
+    return Fusion(tuple(assignments), tuple(tiles.items()))
 
 
 def _product(kernel: Kernel, types: Mapping[str, DType]) -> Segment:

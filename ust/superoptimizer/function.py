@@ -87,7 +87,7 @@ class Superoptimized:
         if optimized.runs_unfused and not gradients.wanted(*operands, *traced.others.values()):
             return self._with(arguments, keywords, arrays, operands)
         results = optimized(traced.others | {k: operands[n] for k, n in traced.places.items()})
-        layout = traced.layout
+        layout, results = traced.layout, [x[()] if _is_scalar(x) else x for x in results]
         return results[layout] if type(layout) is int else _mapped(layout, results.__getitem__)
 
     def _is_final(self, optimized: Optimized) -> bool:
@@ -129,7 +129,8 @@ class Superoptimized:
         if key not in self._optimized or not self._is_final(self._optimized[key]):
 
             def unfused() -> list[Any]:
-                return [x for _, x in _leaves(self._with(arguments, keywords, arrays, operands))]
+                found = _leaves(self._with(arguments, keywords, arrays, operands))
+                return [np.asarray(x) if isinstance(x, np.generic) else x for _, x in found]
 
             _keep(self._optimized, key, optimize(formulas, read, self._settings, unfused))
             self._unsettled += not self._optimized[key].report.settled
@@ -160,6 +161,10 @@ def _signature(value: Any, arrays: list[Any], opaque: list[Any]) -> Any:
             return n
     arrays.append(value)
     return len(arrays) - 1
+
+
+def _is_scalar(result: Any) -> bool:
+    return type(result) is np.ndarray and not result.ndim
 
 
 def _is_container(value: Any) -> bool:

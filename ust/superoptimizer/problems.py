@@ -20,7 +20,7 @@ from ust.superopt.search import Example
 
 from .. import tracing
 from ..creation import asarray
-from ..interop import is_sparse
+from ..interop import is_sparse, library_of
 from ..tensor import Tensor
 
 _CONVERSION = 3.0  # nanoseconds for each entry
@@ -37,7 +37,9 @@ def kind_of(operand: Any) -> Any:
         return storage.shape, storage.val.dtype, operand.format, entries, view.library
     if as_number(operand) is not None:
         return type(operand)
-    return type(operand), operand.shape, operand.dtype, getattr(operand, "device", None)
+    if is_sparse(operand):
+        return kind_of(asarray(operand))
+    return type(operand), operand.shape, operand.dtype, library_of(operand)
 
 
 def by_rows(order: Sequence[int]) -> TensorFormat:

@@ -127,8 +127,8 @@ class Tuner:
             search.key(problem.program, self.settings),
             *(x.seconds for x in self.frontiers),
         ]
-        library = type(problem.library).__name__
-        return repr((searches, machine, library, extents, sparse, dense, self.unfused is None))
+        library, rivals = type(problem.library).__name__, (self.settings.native, bool(self.unfused))
+        return repr((searches, machine, library, extents, sparse, dense, rivals))
 
     def _tune(self, progress: Progress) -> dict[str, Any]:
         self._started = perf_counter()
@@ -148,7 +148,7 @@ class Tuner:
         self.is_settled = not (self._alarming and self.problem.has_nan())
         for entrant in _fastest(entrants)[: 2 * (most > _FEWEST_TIMED)]:
             entrants += self._retiled(entrant)
-        entrants += self._baselines(min((each.seconds for each in entrants), default=math.inf))
+        entrants += list(self._baselines(entrants))
         progress("checking", 0.9)
         winner = self._winner(entrants)
         return {
@@ -172,6 +172,8 @@ class Tuner:
                 # On a GPU, every step is stored.
                 if plan.memory(sizes, tiled=problem.library.device is None) > memory.PHYSICAL / 4:
                     self._too_large += 1
+                    continue
+                if self.settings.native and plan.calls_library:
                     continue
                 choice = _Choice(layout, n, _CAPACITIES[0])
                 kernels = sum(each.nanoseconds for each in self._tilings(choice))
@@ -221,13 +223,13 @@ class Tuner:
                 tried.append(tiles)
                 yield from self._entered(choice, entrant.trial.estimate)
 
-    def _baselines(self, best: float) -> Iterator[_Entrant]:
-        problem = self.problem
+    def _baselines(self, entrants: list[_Entrant]) -> Iterator[_Entrant]:
+        problem, best = self.problem, min((each.seconds for each in entrants), default=math.inf)
         planned = partial(results_of, problem.formulas, None, problem.given)
         nbytes, seconds = self._as_written
-        kinds = None
+        kinds = _kinds(entrants[0].call()) if entrants else None
         for name, call in ((PLANNED, planned), (UNFUSED, self.unfused)):
-            if call is None:
+            if call is None or (name == PLANNED and self.settings.native):
                 continue
             self.trials.append(trial := Trial(name))
             if name == UNFUSED and nbytes > memory.PHYSICAL / 8:
@@ -239,7 +241,7 @@ class Tuner:
             else:
                 try:
                     with np.errstate(all="ignore"):
-                        found = [(type(each), tracing.describe(each)) for each in call()]
+                        found = _kinds(call())
                 except MemoryError:
                     trial.note = "would not fit in memory"
                     continue
@@ -342,6 +344,10 @@ class Tuner:
 
 def _fastest(entrants: list[_Entrant]) -> list[_Entrant]:
     return sorted(entrants, key=lambda each: each.seconds)
+
+
+def _kinds(results: Sequence[Any]) -> list[Any]:
+    return [(type(x), tracing.describe(x), getattr(x, "format", None)) for x in results]
 
 
 def _is_proved(executable: Executable) -> bool:
