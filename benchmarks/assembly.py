@@ -1,15 +1,12 @@
 """Suites whose result is sparse. Docstrings head their tables."""
 
-import operator
 from functools import partial
 from itertools import permutations
 
 import inputs
 import numpy as np
-import peers
 from inputs import Matrices
 from report import Report
-from scipy.sparse import csr_array
 
 import ust
 from ust.timing import Call, WrongAnswer, race
@@ -61,32 +58,6 @@ def canonical_conversion(matrix, layout: str, block: int):
     blocks = rows.tobsr((block, block))
     blocks.sort_indices()
     return blocks
-
-
-def add(matrices: Matrices, report: Report) -> None:
-    """The sum of two float64 CSR views: with one pattern, and with it shifted by a column."""
-    for name, left in matrices.items():
-        others = {"same": inputs.with_random_values(left, seed=5), "shifted": inputs.shifted(left)}
-        for pattern, right in others.items():
-            work = f"{pattern} pattern"
-            report.start(f"{name}, {work}")
-            contenders = {
-                "SciPy": partial(operator.add, left, right),
-                "torch": partial(operator.add, peers.torch_csr(left), peers.torch_csr(right)),
-                "ust": partial(operator.add, ust.asarray(left), ust.asarray(right)),
-            }
-            expected = contenders["SciPy"]()
-            check_same_storage("torch", sorted_from_torch(contenders["torch"]()), expected)
-            check_same_storage("ust", contenders["ust"]().to_scipy(), expected)
-            report.record(race(contenders))
-            report.compare(work, "SciPy")
-            report.compare(work, "torch")
-            report.compare("all", "best peer", peers.ALL)
-
-
-def sorted_from_torch(tensor) -> csr_array:
-    arrays = (tensor.values(), tensor.col_indices(), tensor.crow_indices())
-    return csr_array(tuple(map(np.asarray, arrays)), tuple(tensor.shape)).sorted_indices()
 
 
 def check_same_storage(name: str, result, expected) -> None:

@@ -11,6 +11,7 @@ import re
 from importlib import metadata
 from pathlib import Path
 
+import algebra
 import assembly
 import click
 import graphs
@@ -31,7 +32,14 @@ SUITES = {
     "views": products.views,
     "custom": products.custom,
     "convert": assembly.convert,
-    "add": assembly.add,
+    "spgemm": algebra.spgemm,
+    "sddmm": algebra.sddmm,
+    "masked": algebra.masked,
+    "min-plus": algebra.min_plus,
+    "pairwise": algebra.pairwise,
+    "features": algebra.features,
+    "solver": algebra.solver,
+    "mttkrp": algebra.mttkrp,
     "elementwise": operations.elementwise,
     "reductions": operations.reductions,
     "structure": operations.structure,
@@ -68,7 +76,7 @@ def main(folder: Path, suites: tuple[str, ...], only: str | None, verbose: bool)
         print(f"\n## {name}\n\n{' '.join(SUITES[name].__doc__.split())}\n", flush=True)
         report = Report(verbose)
         try:
-            SUITES[name](matrices, report)
+            SUITES[name](folder.parent / "tensors" if name == "mttkrp" else matrices, report)
         except WrongAnswer as error:
             raise click.ClickException(f"{report.case}: {error}") from None
         report.print()

@@ -10,7 +10,7 @@ import numpy as np
 
 from .axes import MAX_EXTENT, Skew
 from .devices import device_of, module_of
-from .dtypes import Array, DType, holds, index_type, narrowest_index_type, value_type
+from .dtypes import Array, DType, holds, index_type, value_type
 from .format import MAX_LEVELS, TensorFormat
 from .levels import Coded, Level, LevelView
 from .storage import Storage, level_sizes, val_shape
@@ -38,7 +38,7 @@ def readable(array: Array) -> Array:
 def whole_root(coordinates: Array) -> dict[str, Array]:
     """The arrays of a compressed root that holds all these coordinates."""
     count = len(coordinates)
-    pos = np.array([0, count], narrowest_index_type(0, count + 1, 32))
+    pos = np.array([0, count], np.int32 if count < 2**31 else np.int64)
     return {"pos": module_of(coordinates).asarray(pos), "crd": coordinates}
 
 

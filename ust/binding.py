@@ -1,29 +1,36 @@
 """Running a product: each view keeps the programs that have been bound to its pattern."""
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakSet
 
 import numpy as np
 
 from ust.codegen.target import host
-from ust.formats.dtypes import DType
+from ust.formats.dtypes import Array, DType
+from ust.formats.storage import Storage
 from ust.formats.validation import readable
-from ust.planner import memory, threads
+from ust.planner import memory, portable, threads
 from ust.planner.cpu_program import CpuProgram
+from ust.planner.problem import NO_HINTS
 from ust.planner.strategy import Strategy, choose
 
 from . import gpu_products, products
-from .interop import View, library_of
+from .interop import Library, View, library_of
 from .interop.numpy_arrays import NUMPY
+from .interop.passing import Passing
 from .interop.threads import follow_torch
 from .interop.transfers import common_device
 from .products import Options, Product
 
 T = TypeVar("T")
+_Call = tuple[bool, Any, Any, Options]  # on_left, the dense operand, and out
 
 _MOST_PROGRAMS = 64  # for one view on the host
+_MOST_PORTABLES = 1024
+_portables: dict[Hashable, Any] = {}
 _log = logging.getLogger("ust")
 _views: WeakSet[View] = WeakSet()
 on_forget: list[Callable[[], None]] = []  # for others who keep programs
@@ -64,9 +71,11 @@ def multiply(
         with library.working():
             if (plain := readable(array := library.array(dense))) is not array:
                 return multiply(view, on_left, library.adopt(plain), out, options, factors, plan)
-        bound = remember(view, key, bind(view, on_left, dense, out, options, plan))
-        if library is NUMPY and out is None and plan is None and options == products.PLAIN:
-            view.programs[dense.dtype, dense.shape, dense.strides, on_left] = bound
+        bound, is_final = _bound_for(view, key, (on_left, dense, out, options), plan)
+        if is_final:
+            remember(view, key, bound)
+            if library is NUMPY and out is None and plan is None and options == products.PLAIN:
+                view.programs[dense.dtype, dense.shape, dense.strides, on_left] = bound
     source = library.memory(dense)
     if out is not None and (
         bound is None or not direct or _overlaps(bound, source, owner.memory(out))
@@ -88,6 +97,7 @@ def forget() -> None:
     for view in list(_views):
         if view.storage.device is None:
             view.programs.clear()
+    _portables.clear()
     for callback in on_forget:
         callback()
 
@@ -103,37 +113,132 @@ def _overlaps(bound: Bound, source: Any, out: Any) -> bool:
     return bool(written) and any(low < each.stop and each.start < high for each in bound.stored)
 
 
+def _bound_for(view: View, key: Hashable, call: _Call, plan: Planned | None) -> tuple[Bound, bool]:
+    """The program that is quickest to get, and whether it is the one to keep."""
+    if plan is not None or view.storage.device is not None or call[-1].backend == "cusparse":
+        return bind(view, *call, plan), True
+    follow_torch()
+    storage, strategy = view.storage, None
+    if found := portable_for(view, key, partial(_portable, view, *call)):
+        program, strategy = found
+        if is_first_use(view, key):
+            return _holding(program, storage.arrays, storage, call), False
+    if not view.sealed:
+        return _bind(view, storage, *call, None, strategy), True
+    # Tensors with other values come and go, and their pattern stays.
+    pattern, val = view.pattern, storage.val
+    key = key, val.dtype, val.strides, view.hints
+    if (program := pattern.programs.get(key)) is None:
+        bare = memory.without_values(storage)
+        program = remember(pattern, key, _bind(view, bare, *call, None, strategy, ["A"]))
+    return _holding(program, [val], storage, call), True
+
+
+def _holding(program: Bound, arrays: Sequence[Array], storage: Storage, call: _Call) -> Bound:
+    stored = [] if call[2] is None else _reaches(storage)
+    return Bound(partial(program.run, *arrays), *program[1:4], stored)
+
+
+def _reaches(storage: Storage) -> list[range]:
+    return [memory.reach(array, memory.address(array)) for array in storage.arrays]
+
+
+def portable_for(view: View, key: Hashable, make: Callable[[Storage, bool], T]) -> T | None:
+    """What `make` gives for a stand-in, which is kept for all tensors of this one's kind."""
+    if view.hints != NO_HINTS or (kind := portable.kind_of(view.storage)) is None:
+        return None
+    passing = isinstance(view, Passing)
+    if (key := (kind, key, passing)) not in _portables:
+        if len(_portables) >= _MOST_PORTABLES:
+            _portables.clear()
+        stand_in = portable.stand_in(view.storage)
+        _portables[key] = found = stand_in and make(stand_in, passing)
+        return found
+    return _portables.get(key)
+
+
+def is_first_use(view: View, key: Hashable) -> bool:
+    """Balancing tasks for a pattern pays only if it is used again."""
+    if isinstance(view, Passing):
+        return True
+    programs = view.pattern.programs if view.sealed else view.programs
+    if ("used", key) in programs:
+        return False
+    remember(view.pattern if view.sealed else view, ("used", key), True)
+    return True
+
+
+def _portable(
+    view: View,
+    on_left: bool,
+    dense: Any,
+    out: Any,
+    options: Options,
+    stand_in: Storage,
+    passing: bool,
+) -> tuple[Bound, Strategy] | None:
+    product, library = _product(view, stand_in, on_left, dense, out, options)
+    found = portable.planned(product.problem, ["A", *product.inputs], passing)
+    return found and (_finished(found.run, product, library, []), found.strategy)
+
+
 def bind(
     view: View, on_left: bool, dense: Any, out: Any, options: Options, plan: Planned | None = None
 ) -> Bound:
     """A program for dense arrays that are laid out as these are."""
-    library, owner = library_of(dense), library_of(dense if out is None else out)
-    devices = {"the sparse operand": view.storage.device, "the dense one": library.device}
-    common_device(**devices, out=owner.device)
-    given = None if out is None else owner.array(out)
-    product = products.product(
-        view.storage, on_left, library, library.array(dense), given, options, view.hints
-    )
+    return _bind(view, view.storage, on_left, dense, out, options, plan, None)
+
+
+def _bind(
+    view: View,
+    storage: Storage,
+    on_left: bool,
+    dense: Any,
+    out: Any,
+    options: Options,
+    plan: Planned | None,
+    settled: Strategy | None,
+    first_inputs: Sequence[str] = (),
+) -> Bound:
+    product, library = _product(view, storage, on_left, dense, out, options)
     problem, forced = product.problem, options.backend
     strategy, preferred = plan.decisions(product, on_left) if plan else (None, None)
-    allocate = library.allocator(problem.storages["out"].val)
     if library.device is not None:
         run = gpu_products.bind(view, product, library, strategy, forced, preferred)
-        allocate = gpu_products.on_device(library.device, allocate)
     elif forced == "cusparse":
         raise ValueError('backend="cusparse" needs operands on a GPU')
     else:
         follow_torch()
-        program = CpuProgram(problem, choose(problem, host(), strategy), product.inputs)
+        strategy = settled or choose(problem, host(), strategy)
+        program = CpuProgram(problem, strategy, [*first_inputs, *product.inputs])
         for step in program.steps:
             _log.debug("planned %s", step)
         run = program.compile()
-    read, written = (memory.reach(problem.storages[name].val) for name in ("x", "out"))
-    stored = [memory.reach(array, memory.address(array)) for array in view.storage.arrays]
-    return Bound(run, allocate, problem.assignment.dtype, (read, written), stored)
+    return _finished(run, product, library, [] if first_inputs else _reaches(storage))
 
 
-def remember(view: View, key: Hashable, bound: T) -> T:
+def _product(
+    view: View, storage: Storage, on_left: bool, dense: Any, out: Any, options: Options
+) -> tuple[Product, Library]:
+    library, owner = library_of(dense), library_of(dense if out is None else out)
+    devices = {"the sparse operand": view.storage.device, "the dense one": library.device}
+    common_device(**devices, out=owner.device)
+    array, given = library.array(dense), None if out is None else owner.array(out)
+    return products.product(storage, on_left, library, array, given, options, view.hints), library
+
+
+def _finished(
+    run: Callable[..., None], product: Product, library: Library, stored: list[range]
+) -> Bound:
+    storages = product.problem.storages
+    allocate = library.allocator(storages["out"].val)
+    if library.device is not None:
+        allocate = gpu_products.on_device(library.device, allocate)
+    read, written = (memory.reach(storages[name].val) for name in ("x", "out"))
+    return Bound(run, allocate, product.problem.assignment.dtype, (read, written), stored)
+
+
+def remember(view: Any, key: Hashable, bound: T) -> T:
     if len(view.programs) >= _MOST_PROGRAMS and view.storage.device is None:
         view.programs.clear()
     _views.add(view)

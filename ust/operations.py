@@ -17,6 +17,7 @@ from ust.formats.format import as_format
 from . import binding, calls, dense_products, gradients, products, tensor, tracing
 from .interop import View, is_sparse, view_of
 from .interop.numpy_arrays import NUMPY
+from .interop.passing import passing_view
 from .interop.transfers import common_device
 
 
@@ -197,9 +198,12 @@ def sparse_factor(a: Any, b: Any) -> tuple[View | None, bool, Any]:
 
 
 def _sparse_view(operand: Any) -> View | None:
-    if not isinstance(operand, tensor.Tensor) and not is_sparse(operand):
+    if isinstance(operand, tensor.Tensor):
+        view = operand._current()
+    elif is_sparse(operand):
+        view = passing_view(operand)
+    else:
         return None
-    view = current_view(operand)
     return None if view.storage.format.is_strided else view
 
 

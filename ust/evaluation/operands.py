@@ -17,8 +17,9 @@ from ust.planner.steps import Described
 from ust.planner.terms import Product
 
 from .. import binding, tensor
-from ..interop import Library, View, is_sparse, library_of, view_of
+from ..interop import Library, View, is_sparse, library_of
 from ..interop.numpy_arrays import NUMPY
+from ..interop.passing import passing_view
 from ..interop.transfers import common_device
 
 T = TypeVar("T")
@@ -65,7 +66,9 @@ class Operands:
             self.held[name] = readable(operand)
             return NUMPY, True
         if isinstance(operand, tensor.Tensor) or is_sparse(operand):
-            view = operand._current() if isinstance(operand, tensor.Tensor) else view_of(operand)
+            view = (
+                operand._current() if isinstance(operand, tensor.Tensor) else passing_view(operand)
+            )
             if view.storage.format.is_strided:
                 self.held[name] = view.storage.strided
             else:

@@ -16,20 +16,22 @@ from ust.codegen.target import Cpu, Target, host
 from ust.formats.devices import module_of
 from ust.formats.dtypes import Array, accumulator_type
 from ust.formats.storage import Storage
-from ust.planner import conversion, memory, outputs, steps
+from ust.planner import conversion, memory, outputs, portable, steps
 from ust.planner.appenders import Appender, CpuAppender, GpuAppender
 from ust.planner.cpu_program import CpuProgram
 from ust.planner.gpu_program import GpuProgram
 from ust.planner.problem import NO_HINTS, Problem
 from ust.planner.routes import route_for
-from ust.planner.strategy import choose
+from ust.planner.strategy import Strategy, choose
 
+from .. import binding
 from ..interop import Library, View
 from ..interop.numpy_arrays import NUMPY
 from .operands import Held, Programs
 
 S = TypeVar("S")
 Named: TypeAlias = Mapping[str, Any]  # each is `Held`
+_Bound: TypeAlias = tuple[Callable[..., None], Callable[[], Array], Any]
 Explanation: TypeAlias = tuple[list[str], list[Kernel]]
 
 
@@ -163,34 +165,65 @@ class _Compute(Runner[steps.Compute]):
         operands = [held[name] for name in self.reads]
         arrays = list(map(_values, operands))
         key = tuple([(array.shape, array.strides) for array in arrays])
-        views = [each for each in operands if type(each) is View]
-        bound = self.programs.get(key, views) or self.programs.add(key, views, self._bind(held))
-        run, allocate, wrap = bound
+        views = [each for each in operands if isinstance(each, View)]
+        run, allocate, wrap = self.programs.get(key, views) or self._bound_for(held, key, views)
         run(*arrays, val := allocate())
         return wrap(views[0], val) if wrap else val
 
-    def _program(self, held: Named, target: Target) -> CpuProgram | GpuProgram:
-        step, storages = self.step, {name: _storage(held[name]) for name in self.reads}
-        storages = {name: memory.without_values(each) for name, each in storages.items()}
-        storages[self.result] = outputs.storage_for(step, storages, self.library.row_major)
-        views = (each for each in map(held.get, self.reads) if isinstance(each, View))
-        hints = next((view.hints for view in views), NO_HINTS)
-        problem = Problem(step.assignment, storages, hints, step.followers)
-        kind = CpuProgram if isinstance(target, Cpu) else GpuProgram
-        strategy = choose(problem, target, None, self.deterministic)
+    def _bound_for(self, held: Named, key: tuple[Any, ...], views: list[View]) -> _Bound:
+        """The program that is quickest to get."""
+        strategy = None
+        if len(views) == 1:
+            view, indices = views[0], views[0].storage.arrays[:-1]
+            others = self, *(each for each, name in zip(key, self.reads) if held[name] is not view)
+            if found := binding.portable_for(view, others, partial(self._portable, held)):
+                program, allocate, wrap = found
+                if binding.is_first_use(view, others):
+                    return partial(program.run, *indices), partial(allocate, view.storage), wrap
+                strategy = program.strategy
+        return self.programs.add(key, views, self._bind(held, strategy))
+
+    def _portable(self, held: Named, stand_in: Storage, passing: bool) -> tuple[Any, ...] | None:
+        problem = self._problem(held, stand_in)
+        if (program := portable.planned(problem, [*self.reads, self.result], passing)) is None:
+            return None
+        output = problem.storages[self.result]
+        allocate, wrap = self._outputs(problem)
+        if not output.format.is_sparse:
+            return program, lambda _: allocate(), wrap
+        block, dtype = output.val.shape[1:], output.val.dtype
+        return program, lambda source: np.empty((len(source.val), *block), dtype), wrap
+
+    def _problem(self, held: Named, stand_in: Storage | None = None) -> Problem:
+        storages = {name: memory.without_values(_storage(held[name])) for name in self.reads}
+        views = {name: held[name] for name in self.reads if isinstance(held[name], View)}
+        storages |= dict.fromkeys(views, stand_in) if stand_in else {}
+        storages[self.result] = outputs.storage_for(self.step, storages, self.library.row_major)
+        hints = next((view.hints for view in views.values()), NO_HINTS)
+        return Problem(self.step.assignment, storages, hints, self.step.followers)
+
+    def _program(
+        self, held: Named, target: Target, strategy: Strategy | None = None
+    ) -> CpuProgram | GpuProgram:
+        problem, kind = self._problem(held), CpuProgram if isinstance(target, Cpu) else GpuProgram
+        strategy = strategy or choose(problem, target, None, self.deterministic)
         return kind(problem, strategy, [*self.reads, self.result])
 
-    def _bind(self, held: Named) -> tuple[Callable[..., None], Callable[[], Array], Any]:
+    def _outputs(self, problem: Problem) -> tuple[Callable[[], Array], Any]:
+        """Functions that allocate the result's values, and that make a tensor of them."""
+        output = problem.storages[self.result]
+        allocate = NUMPY.on(self.library.device).allocator(output.val)
+        if not (pattern := self.step.assignment.pattern):
+            return allocate, None
+        source = problem.storages[pattern.operand]
+        if source.format.is_coded or source.type.overhanging:
+            allocate = partial(_zeroed, allocate)
+        return allocate, partial(in_slots, self.library, output.format, output.shape)
+
+    def _bind(self, held: Named, strategy: Strategy | None) -> _Bound:
         device = self.library.device
-        program = self._program(held, host() if device is None else gpu(device))
-        output = program.problem.storages[self.result]
-        allocate = NUMPY.on(device).allocator(output.val)
-        wrap = None
-        if pattern := self.step.assignment.pattern:
-            source = program.problem.storages[pattern.operand]
-            if source.format.is_coded or source.type.overhanging:
-                allocate = partial(_zeroed, allocate)
-            wrap = partial(in_slots, self.library, output.format, output.shape)
+        program = self._program(held, host() if device is None else gpu(device), strategy)
+        allocate, wrap = self._outputs(program.problem)
         if isinstance(program, CpuProgram):
             return program.compile(), allocate, wrap
         launch, nbytes = program.compile(device or 0), program.scratch_bytes

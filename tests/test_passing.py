@@ -1,0 +1,97 @@
+"""Operands that are used once: their validation, and the programs that they share."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from support import assert_same, pick, random_values
+
+import ust
+from ust.formats.validation import validated
+from ust.interop.matrices import storage_of
+from ust.planner import cpu_program
+from ust.planner.inspection import quickly_validated
+
+
+def outcome(matrix, validate):
+    try:
+        return storage_of(matrix, validate).format
+    except ValueError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("mode", ["guarded", "eager_threads"])
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+def test_the_kernel_agrees_with_validation_on_damaged_arrays(layout, mode, request):
+    request.getfixturevalue(mode)
+    ust.set_num_threads(ust.get_num_threads())  # which drops programs from before the fixture
+    rng, seen = np.random.default_rng(0), set()
+    for _ in range(300):
+        shape = tuple(rng.integers(1, 24, 3 if layout == "coo" and rng.random() < 0.3 else 2))
+        matrix = sp.coo_array(random_values(rng, shape, "f4", pick(rng, [0.05, 0.3]))).asformat(
+            layout
+        )
+        arrays = list(matrix.coords) if layout == "coo" else [matrix.indptr, matrix.indices]
+        for _ in range(pick(rng, [0, 1, 1, 2]) * bool(matrix.nnz)):
+            array = pick(rng, arrays)
+            at = rng.integers(len(array))
+            array[at] = pick(rng, [array[at - 1], array[at - 1], array[at] + 1, 0, -1, 2**31 - 1])
+        seen.add(expected := outcome(matrix, validated))
+        assert outcome(matrix, quickly_validated) == expected
+    assert sum(isinstance(each, ust.TensorFormat) for each in seen) >= 3
+
+
+@pytest.mark.parametrize("library", ["scipy", "torch"])
+def test_indices_that_were_written_by_hand_are_seen(library):
+    matrix, x = sp.csr_array(np.triu(np.ones((3, 3)))), np.array([1.0, 10, 100])
+    arrays = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
+    operand = matrix if library == "scipy" else torch.sparse_csr_tensor(*arrays, (3, 3))
+    for _ in range(2):
+        assert_same(ust.matmul(operand, x), matrix @ x)
+        matrix.indices[1] = 0
+    assert ust.max(operand) == 2
+    matrix.indices[1] = 3
+    with pytest.raises(ValueError, match="out of range"):
+        ust.matmul(operand, x)
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+@pytest.mark.parametrize("threaded", [False, True])
+def test_patterns_of_one_size_share_a_program(layout, threaded, request, monkeypatch):
+    if threaded:
+        request.getfixturevalue("eager_threads")
+    rng, x = np.random.default_rng(1), np.arange(240.0).reshape(60, 4)
+
+    def check(count):
+        dense = np.zeros((50, 60))
+        dense.flat[rng.choice(1500 if count % 2 else 3000, count, replace=False)] = 1 + np.arange(
+            count
+        )
+        matrix = sp.csr_array(dense).asformat(layout)
+        assert_same(ust.matmul(matrix, x), dense @ x)
+        assert_same(ust.sum(matrix, 0), dense.sum(0))
+        assert_same(ust.multiply(matrix, x[:, 1]).to_numpy(), dense * x[:, 1])
+
+    check(512)
+    if not threaded:
+        monkeypatch.setattr(cpu_program.CpuProgram, "compile", None)
+    for count in (481, 500, 511):
+        check(count)
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+def test_first_and_later_calls_give_the_same_bits(layout, eager_threads):
+    rng = np.random.default_rng(2)
+    dense = rng.normal(size=(80, 90)) * (rng.random((80, 90)) < np.linspace(0, 1, 80)[:, None] ** 4)
+    tensor, x = ust.asarray(dense, layout), rng.normal(size=90)
+    for call in (lambda: tensor @ x, lambda: (tensor * 3) @ x, lambda: tensor.sum(1)):
+        assert len({call().tobytes() for _ in range(4)}) == 1
+
+
+@pytest.mark.parametrize("format", ["csr", "bsr(2, 2)"])
+def test_tensors_of_one_pattern_keep_their_own_values(format):
+    dense, x = random_values(np.random.default_rng(3), (8, 6), "f8", 0.5), np.arange(6.0)
+    tensor = ust.asarray(dense, format)
+    scaled = {n: tensor * n for n in (3, 4, 5)}
+    for n, each in [*scaled.items()] * 3:
+        assert_same(each @ x, n * dense @ x)
