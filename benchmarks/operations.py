@@ -105,10 +105,11 @@ def measure(suite: Work, matrices: Matrices, report: Report) -> None:
             report.compare("all", "SciPy")
 
 
-def operands(matrix: csr_array) -> tuple[SimpleNamespace, SimpleNamespace]:
+def operands(matrix: csr_array, layout: str = "csr") -> tuple[SimpleNamespace, SimpleNamespace]:
     """SciPy's and ust's."""
     rng, (height, width) = np.random.default_rng(6), matrix.shape
-    entries = rng.choice(np.transpose(matrix.nonzero()), 5000)
+    chosen = rng.integers(matrix.nnz, size=5000)
+    entries = np.stack([matrix.indptr.searchsorted(chosen, "right") - 1, matrix.indices[chosen]], 1)
     points = rng.permutation(np.concatenate([entries, rng.integers(matrix.shape, size=(5000, 2))]))
     shared = {
         "row": inputs.random_dense((width,), np.float64),
@@ -123,14 +124,15 @@ def operands(matrix: csr_array) -> tuple[SimpleNamespace, SimpleNamespace]:
         "points": tuple(points.T.copy()),
     }
     sparse = {"b": inputs.shifted(matrix), "half_zero": matrix.copy()}
-    np.maximum(matrix.data, 0, out=sparse["half_zero"].data)
+    sparse["half_zero"].data[matrix.data.real < 0] = 0
+    sparse = {name: each.astype(matrix.dtype).asformat(layout) for name, each in sparse.items()}
     theirs = SimpleNamespace(
         **shared,
         **sparse,
         tril=scipy.sparse.tril,
         stack=lambda parts, axis: (scipy.sparse.vstack, scipy.sparse.hstack)[axis](parts),
-        eliminate_zeros=lambda each: in_place(each.copy(), csr_array.eliminate_zeros),
-        sorted=lambda each: in_place(each, csr_array.sort_indices),
+        eliminate_zeros=lambda each: in_place(each.copy(), "eliminate_zeros"),
+        sorted=lambda each: in_place(each, "sum_duplicates"),
     )
     ours = SimpleNamespace(
         **shared,
@@ -143,8 +145,8 @@ def operands(matrix: csr_array) -> tuple[SimpleNamespace, SimpleNamespace]:
     return theirs, ours
 
 
-def in_place(matrix: csr_array, method: Callable) -> csr_array:
-    method(matrix)
+def in_place(matrix: csr_array, method: str) -> csr_array:
+    getattr(matrix, method)()
     return matrix
 
 
@@ -155,9 +157,19 @@ def check_equal(result, expected) -> None:
             each.sum_duplicates()
             each.eliminate_zeros()
         same = found.shape == wanted.shape and np.array_equal(found.coords, wanted.coords)
-        same = same and found.dtype == wanted.dtype and np.allclose(found.data, wanted.data)
+        same = same and found.dtype == wanted.dtype and close(found.data, wanted.data)
     else:
         wanted = expected.toarray() if scipy.sparse.issparse(expected) else expected
-        same = np.shape(result) == np.shape(wanted) and np.allclose(result, wanted)
+        same = np.shape(result) == np.shape(wanted) and close(
+            np.asarray(result), np.asarray(wanted)
+        )
     if not same:
         raise WrongAnswer(f"ust gives {result!r}, but SciPy gives {expected!r}")
+
+
+def close(found: np.ndarray, wanted: np.ndarray) -> bool:
+    """Up to the rounding of long sums, which follows the largest values."""
+    if wanted.dtype.kind not in "fc":
+        return np.array_equal(found, wanted)
+    allowed = np.finfo(wanted.dtype).eps ** 0.5
+    return np.allclose(found, wanted, allowed, allowed * abs(wanted).max(initial=1))

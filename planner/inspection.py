@@ -86,3 +86,4 @@ def _program(pos: DType, crd: DType, columns: int, tasks: int, brief: bool) -> C
 
 
 on_change.append(_program.cache_clear)
+launch.on_forget.append(_program.cache_clear)

@@ -4,12 +4,16 @@ They are planned on a stand-in with evenly spread entries, so they depend on no 
 before. A tensor that is used again gets balanced tasks for the same loops, and so the same bits.
 """
 
+import logging
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from ust.codegen.expression import Extent, nodes
+from ust.codegen.lowering.operands import window_names
 from ust.codegen.schedule import Schedule
 from ust.codegen.stages import Place, Stage
 from ust.codegen.target import host
@@ -27,6 +31,7 @@ _MOST_POSITIONS = 2**20
 _MOST_WORK = 250_000  # nanoseconds, about what it takes to plan for the pattern itself
 _FEW_ROWS = 2**14  # with more, the best loop over a row depends on how their lengths vary
 _SIZE_BITS = 4  # of a number of entries, that tell its class
+_log = logging.getLogger("ust")
 
 
 class Portable(NamedTuple):
@@ -40,17 +45,17 @@ def kind_of(storage: Storage) -> Hashable | None:
     if not format.is_flat or not 0 < len(val) <= _MOST_POSITIONS or storage.device is not None:
         return None
     layouts = [(array.dtype, array.strides) for array in storage.arrays]
-    return format, storage.shape, _rounded_up(len(val)), *layouts
+    return format, storage.shape, rounded_up(len(val)), *layouts
 
 
-def _rounded_up(count: int) -> int:
+def rounded_up(count: int) -> int:
     shift = max(count.bit_length() - _SIZE_BITS, 0)
     return -(-count >> shift) << shift
 
 
 def stand_in(storage: Storage) -> Storage | None:
     """A tensor of the same kind, with at least as many entries and no values."""
-    format, count = storage.format, _rounded_up(len(storage.val))
+    format, count = storage.format, rounded_up(len(storage.val))
     is_plain = all(isinstance(axis, Dimension) for axis in format.axes) and not format.head
     packed = all(array.strides == (array.itemsize,) for array in storage.arrays)
     if not (is_plain and packed) or max(map(len, storage.arrays)) > _MOST_POSITIONS:
@@ -82,7 +87,33 @@ def planned(problem: Problem, inputs: Sequence[str], passing: bool) -> Portable 
     unbalanced = program.is_divided and split.private
     if not passing and (unbalanced or (rows > _FEW_ROWS and strategy.vector is None)):
         return None
+    for step in program.steps:
+        _log.debug("planned %s", step)
     return Portable(program.compile(), strategy)
+
+
+def shortened(program: CpuProgram, length: int) -> Callable[..., None]:
+    """A program over vectors of one length, for shorter ones."""
+    (index,), steps = program.problem.extents, []
+    for step in program.steps:
+        scalars = dict(step.stage.scalars)
+        for name in scalars.keys() & window_names(index):
+            ends = scalars[name]
+            scalars[name] = (
+                [min(n, length) for n in ends] if isinstance(ends, list) else min(ends, length)
+            )
+        steps.append(step._replace(stage=step.stage._replace(scalars=scalars)))
+    program = copy(program)
+    program.steps = steps
+    return program.compile()
+
+
+def can_shorten(program: CpuProgram) -> bool:
+    """Whether only windows tell its kernels how long the vectors are."""
+    loops = [loop for step in program.steps for loop in step.schedule.loops]
+    windowed = all(isinstance(loop.axis, Dimension) and not loop.extent for loop in loops)
+    extents = any(isinstance(node, Extent) for node in nodes(program.problem.assignment.value))
+    return windowed and not extents and len(program.problem.extents) == 1
 
 
 class _Program(CpuProgram):

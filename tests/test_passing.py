@@ -69,13 +69,15 @@ def test_patterns_of_one_size_share_a_program(layout, threaded, request, monkeyp
         )
         matrix = sp.csr_array(dense).asformat(layout)
         assert_same(ust.matmul(matrix, x), dense @ x)
+        assert ust.sum(ust.multiply(matrix, -3)) == -3 * dense.sum()
+        assert ust.max(matrix) == count
         assert_same(ust.sum(matrix, 0), dense.sum(0))
         assert_same(ust.multiply(matrix, x[:, 1]).to_numpy(), dense * x[:, 1])
 
-    check(512)
+    check(480)
     if not threaded:
-        monkeypatch.setattr(cpu_program.CpuProgram, "compile", None)
-    for count in (481, 500, 511):
+        monkeypatch.setattr(cpu_program.CpuProgram, "_add", None)
+    for count in (449, 460, 479):
         check(count)
 
 

@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from ust.codegen.cpu import launch
 from ust.codegen.target import host
 from ust.formats.dtypes import Array, DType
 from ust.formats.storage import Storage
@@ -103,6 +104,7 @@ def forget() -> None:
 
 
 threads.on_change.append(forget)
+launch.on_forget.append(_portables.clear)
 
 
 def _overlaps(bound: Bound, source: Any, out: Any) -> bool:
@@ -128,10 +130,10 @@ def _bound_for(view: View, key: Hashable, call: _Call, plan: Planned | None) -> 
     # Tensors with other values come and go, and their pattern stays.
     pattern, val = view.pattern, storage.val
     key = key, val.dtype, val.strides, view.hints
-    if (program := pattern.programs.get(key)) is None:
+    if (bound := pattern.programs.get(key)) is None:
         bare = memory.without_values(storage)
-        program = remember(pattern, key, _bind(view, bare, *call, None, strategy, ["A"]))
-    return _holding(program, [val], storage, call), True
+        bound = remember(pattern, key, _bind(view, bare, *call, None, strategy, ["A"]))
+    return _holding(bound, [val], storage, call), True
 
 
 def _holding(program: Bound, arrays: Sequence[Array], storage: Storage, call: _Call) -> Bound:
@@ -152,7 +154,7 @@ def portable_for(view: View, key: Hashable, make: Callable[[Storage, bool], T]) 
         if len(_portables) >= _MOST_PORTABLES:
             _portables.clear()
         stand_in = portable.stand_in(view.storage)
-        _portables[key] = found = stand_in and make(stand_in, passing)
+        _portables[key] = found = None if stand_in is None else make(stand_in, passing)
         return found
     return _portables.get(key)
 

@@ -17,6 +17,7 @@ from . import jit, runtime
 from .printer import ENTRY, kernel_module
 
 _METH_FASTCALL = 0x80
+on_forget: list[Callable[[], None]] = []  # for those who keep programs that no tensor owns
 
 
 def prepare(stages: Sequence[Stage], inputs: Sequence[str], brief: bool) -> Callable[..., None]:
@@ -62,6 +63,8 @@ def use_parallel_for(address: int) -> None:
 def forget() -> None:
     _compiled.cache_clear()
     _loaded.cache_clear()
+    for callback in on_forget:
+        callback()
 
 
 class _Compiled(NamedTuple):

@@ -27,6 +27,7 @@ from ust.planner.strategy import Strategy, choose
 from .. import binding
 from ..interop import Library, View
 from ..interop.numpy_arrays import NUMPY
+from ..interop.passing import Passing
 from .operands import Held, Programs
 
 S = TypeVar("S")
@@ -123,7 +124,7 @@ class _Wrap(Runner[steps.Wrap]):
         return self.step.result, [self.step.values, self.step.pattern]
 
     def __call__(self, held: Named) -> Held:
-        return held[self.step.pattern].with_values(held[self.step.values], self.library)
+        return _revalued(held[self.step.pattern], held[self.step.values], self.library)
 
 
 class _Multiply(Runner[steps.Multiply]):
@@ -181,7 +182,26 @@ class _Compute(Runner[steps.Compute]):
                 if binding.is_first_use(view, others):
                     return partial(program.run, *indices), partial(allocate, view.storage), wrap
                 strategy = program.strategy
-        return self.programs.add(key, views, self._bind(held, strategy))
+        bound = None if views or self.library.device is not None else self._shortened(held)
+        return self.programs.add(key, views, bound or self._bind(held, strategy))
+
+    def _shortened(self, held: Named) -> _Bound | None:
+        """For vectors such as a tensor's values, whose length is seldom the same twice."""
+        vectors = {name: held[name] for name in self.reads if held[name].ndim}
+        subscripts = {each.indices for each in self.step.assignment.accesses} - {()}
+        if len(subscripts) != 1 or any(x.strides != (x.itemsize,) for x in vectors.values()):
+            return None
+        length = len(next(iter(vectors.values())))
+        if (program := self.programs.get(longer := portable.rounded_up(length), ())) is None:
+            layouts = {name: memory.layout([longer], x.dtype, [0]) for name, x in vectors.items()}
+            program = self._program({**held, **layouts}, host())
+            assert isinstance(program, CpuProgram)
+            program = self.programs.add(longer, (), portable.can_shorten(program) and program)
+        if not program:
+            return None
+        output = program.problem.storages[self.result].val
+        allocate = partial(np.empty, (length,) * output.ndim, output.dtype)
+        return portable.shortened(program, length), allocate, None
 
     def _portable(self, held: Named, stand_in: Storage, passing: bool) -> tuple[Any, ...] | None:
         problem = self._problem(held, stand_in)
@@ -246,9 +266,17 @@ def _zeroed(allocate: Callable[[], Array]) -> Array:
     return array
 
 
+def _revalued(view: View, val: Array, library: Library) -> View:
+    if not isinstance(view, Passing):
+        return view.with_values(val, library)
+    own = view.storage  # with no later result to share a pattern, plain copies are quicker
+    indices = tuple({name: array.copy() for name, array in level.items()} for level in own.indices)
+    return View.of(Storage(own.format, own.shape, indices, val, own.inside), library, owned=True)
+
+
 def in_slots(library: Library, format: Any, shape: tuple[int, ...], view: View, val: Array) -> View:
     if format == view.storage.format and shape == view.storage.shape:
-        return view.with_values(val, library)
+        return _revalued(view, val, library)
     indices = outputs.indices_for(format, view.pattern.storage)
     result = View.of(Storage(format, shape, indices, val, view.storage.inside), library, True)
     result.sealed = True

@@ -1,0 +1,168 @@
+"""Every operation through every interface, worst first: python benchmarks/sweep.py
+
+The inputs are generated, and nothing was tuned to them. Each variant changes one thing about the
+first. Run it again with UST_CPU=avx2 to see a processor without AVX-512.
+"""
+
+import itertools
+import math
+import re
+import statistics
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import click
+import inputs
+import numpy as np
+import operations
+import peers
+from report import markdown_table
+from scipy.sparse import coo_array, csr_array
+
+import ust
+from ust.timing import Call, format_seconds, interleave, take_turn
+
+ROW_LENGTH = 10
+
+
+class Variant(NamedTuple):
+    pattern: str = "uniform"
+    layout: str = "csr"
+    dtype: str = "float64"
+    interface: str = "tensor"  # or "scipy" and "torch", given directly; or "plan"
+    strided: bool = False
+
+    def __str__(self) -> str:
+        changes = (
+            str(x) if x is not True else "strided" for x, y in zip(self, Variant()) if x != y
+        )
+        return ", ".join(changes) or "plain"
+
+
+VARIANTS = [
+    Variant(),
+    *(Variant(pattern=name) for name in ("banded", "skewed")),
+    *(Variant(layout=name) for name in ("csc", "coo")),
+    *(Variant(dtype=name) for name in ("float32", "complex128", "int32")),
+    *(Variant(interface=name) for name in ("scipy", "torch", "plan")),
+    Variant(strided=True),
+]
+PRODUCTS: operations.Work = {
+    "A @ x": lambda a, o: o.matmul(a, o.x),
+    "A @ X": lambda a, o: o.matmul(a, o.X),
+    "x @ A": lambda a, o: o.matmul(o.x, a),
+    "X @ A": lambda a, o: o.matmul(o.X.T, a),
+}
+OTHERS: operations.Work = {
+    "A @ B": lambda a, o: o.sorted(a @ o.b),
+    "A.T + B": lambda a, o: a.T + o.b,
+    "other layout": lambda a, o: o.flipped(a),
+    "new rows @ X": lambda a, o: a[next(o.batches)] @ o.X,
+    "new rows * 2.5": lambda a, o: a[next(o.batches)] * 2.5,
+    **operations.ELEMENTWISE,
+    **operations.REDUCTIONS,
+    **operations.STRUCTURE,
+    **operations.INDEXING,
+}
+# What other libraries' arrays are handed to.
+DIRECT = {
+    "A * 2.5": lambda a, o: ust.multiply(a, 2.5),
+    "A - B": lambda a, o: ust.subtract(a, o.foreign),
+    "sum of each row": lambda a, o: ust.sum(a, 1),
+    "tril": lambda a, o: ust.tril(a),
+}
+
+
+def generated(pattern: str, entries: int) -> csr_array:
+    rng, side = np.random.default_rng(entries), max(entries // ROW_LENGTH, 30)
+    rows, columns = rng.integers(side, size=(2, entries), dtype=np.int32)
+    if pattern == "banded":
+        columns = (rows + rng.integers(-20, 21, entries, np.int32)) % side
+    elif pattern == "skewed":
+        rows = (side * rng.random(entries) ** 3).astype(np.int32)
+    return inputs.with_random_values(coo_array((np.ones(entries), (rows, columns)), (side, side)))
+
+
+def cases(variant: Variant, entries: int, works: str) -> Iterator[tuple[str, dict[str, Call]]]:
+    source = generated(variant.pattern, entries)
+    source = (source * 9 if variant.dtype == "int32" else source).astype(variant.dtype)
+    matrix, side = source.asformat(variant.layout), source.shape[0]
+    theirs, ours = operations.operands(source, variant.layout)
+    step, flipped = 1 + variant.strided, "csr" if variant.layout == "csc" else "csc"
+    wide = (9 * inputs.random_dense((side, 16 * step), np.float32)).astype(variant.dtype)
+    rng = np.random.default_rng(7)
+    batches = [rng.integers(side, size=side // 4) for _ in range(min(256, 2**22 // side + 1))]
+    for each in (theirs, ours):
+        each.X, each.x = wide[:, ::step], np.tile(wide[:, 0], step)[::step]
+        each.batches = itertools.cycle(batches)
+    theirs.matmul = ours.matmul = lambda left, right: left @ right
+    theirs.flipped, ours.flipped = (lambda a: a.asformat(flipped)), (lambda a: a.convert(flipped))
+    operand, suite = ust.asarray(matrix), PRODUCTS | ({} if variant.strided else OTHERS)
+    if variant.interface != "tensor":
+        ours.matmul, ours.foreign, suite = ust.matmul, theirs.b, PRODUCTS
+    if variant.interface == "scipy":
+        operand, suite = matrix, PRODUCTS | {name: OTHERS[name] for name in DIRECT}
+    if variant.interface == "torch":
+        operand = matrix = peers.torch_csr(matrix)
+        for each in (theirs, ours):
+            each.X, each.x = map(peers.load_torch().from_numpy, (each.X, each.x))
+    for work, function in suite.items():
+        if re.search(works, work):
+            own = DIRECT.get(work, function) if variant.interface == "scipy" else function
+            if variant.interface == "plan":
+                ours.matmul = partial(ust.plan, ust.matmul)
+                ours.matmul = function(operand, ours)
+            calls = partial(function, matrix, theirs), partial(own, operand, ours)
+            yield work, dict(zip(("peer", "ust"), calls))
+
+
+@click.command()
+@click.option("--entries", default="100,10000,1000000,30000000", show_default=True)
+@click.option("--works", default="", help="Only the operations that match this expression.")
+@click.option("--variants", default="", help="Only the variants that match this expression.")
+@click.option("--below", default=0.9, show_default=True, help="List the ratios below this.")
+@click.option("--seconds", default=0.005, show_default=True, help="The length of each turn.")
+def main(entries: str, works: str, variants: str, below: float, seconds: float) -> None:
+    """The peer is SciPy on the same format, or torch for torch's operands."""
+    peers.load_torch()
+    sizes, times = list(map(int, entries.split(","))), {}
+    for variant, size in itertools.product(VARIANTS, sizes):
+        for work, calls in cases(variant, size, works) if re.search(variants, str(variant)) else ():
+            try:
+                expected = calls["peer"]()
+            except (TypeError, NotImplementedError):  # SciPy lacks it for this format or type
+                continue
+            operations.check_equal(calls["ust"](), expected)
+            turns = {name: partial(take_turn, x, seconds, seconds) for name, x in calls.items()}
+            times[work, variant, size] = interleave(turns, rounds=3)
+    ratios = {case: each["peer"] / each["ust"] for case, each in times.items()}
+    worst = sorted((case for case in ratios if ratios[case] < below), key=ratios.__getitem__)
+    rows = [[*x, f"{ratios[x]:.2f}x", format_seconds(times[x]["ust"])] for x in worst]
+    print(markdown_table(["Work", "Variant", "Entries", "Ratio", "Time"], rows), end="\n\n")
+    print(markdown_table(SUMMARY, [summary(times, ratios, sizes, n) for n in range(len(sizes))]))
+
+
+SUMMARY = ["Entries", "Cases", "Geometric mean", "Below 0.9x", "Steepest growth of time"]
+
+
+def summary(times: dict, ratios: dict, sizes: list[int], n: int) -> list:
+    own = {case: ratio for case, ratio in ratios.items() if case[-1] == sizes[n]}
+    growth = {
+        f"{work}, {variant}": math.log(times[work, variant, size]["ust"] / earlier["ust"])
+        / math.log(size / sizes[n - 1])
+        for work, variant, size in own
+        if n and (earlier := times.get((work, variant, sizes[n - 1])))
+    }
+    steepest = max(growth, key=growth.__getitem__, default=None)
+    return [
+        f"{sizes[n]:,}",
+        len(own),
+        f"{statistics.geometric_mean(own.values()):.2f}x",
+        sum(ratio < 0.9 for ratio in own.values()),
+        f"entries ** {growth[steepest]:.2f} ({steepest})" if steepest else "",
+    ]
+
+
+if __name__ == "__main__":
+    main()
