@@ -95,7 +95,6 @@ def cases(variant: Variant, entries: int, works: str) -> Iterator[tuple[str, dic
     batches = [rng.integers(side, size=side // 4) for _ in range(min(256, 2**22 // side + 1))]
     for each in (theirs, ours):
         each.X, each.x = wide[:, ::step], np.tile(wide[:, 0], step)[::step]
-        each.batches = itertools.cycle(batches)
     theirs.matmul = ours.matmul = lambda left, right: left @ right
     theirs.flipped, ours.flipped = (lambda a: a.asformat(flipped)), (lambda a: a.convert(flipped))
     operand, suite = ust.asarray(matrix), PRODUCTS | ({} if variant.strided else OTHERS)
@@ -108,7 +107,11 @@ def cases(variant: Variant, entries: int, works: str) -> Iterator[tuple[str, dic
         for each in (theirs, ours):
             each.X, each.x = map(peers.load_torch().from_numpy, (each.X, each.x))
     for work, function in suite.items():
-        if re.search(works, work):
+        needs_reals = variant.dtype.startswith("complex") and re.search(
+            "max|min|[<>]|astype|elim", work
+        )
+        if re.search(works, work) and not needs_reals:
+            theirs.batches, ours.batches = itertools.cycle(batches), itertools.cycle(batches)
             own = DIRECT.get(work, function) if variant.interface == "scipy" else function
             if variant.interface == "plan":
                 ours.matmul = partial(ust.plan, ust.matmul)
@@ -133,6 +136,7 @@ def main(entries: str, works: str, variants: str, below: float, seconds: float) 
                 expected = calls["peer"]()
             except (TypeError, NotImplementedError):  # SciPy lacks it for this format or type
                 continue
+            click.echo(f"{work}, {variant}, {size:,}\x1b[K\r", nl=False, err=True)
             operations.check_equal(calls["ust"](), expected)
             turns = {name: partial(take_turn, x, seconds, seconds) for name, x in calls.items()}
             times[work, variant, size] = interleave(turns, rounds=3)
