@@ -16,7 +16,7 @@ from ust.formats.storage import Storage
 
 from .formula import Placement
 from .joins import Join
-from .steps import Append, Described
+from .steps import Append, Described, Request
 from .tensors import Tensors
 
 
@@ -54,23 +54,17 @@ def in_layout(tensors: Tensors, assignment: Assignment, dtype: DType) -> Access 
     return _added(tensors, value, join, indices, own, dtype)
 
 
-def joined(
-    tensors: Tensors,
-    value: Expression,
-    join: Join,
-    indices: tuple[Dimension, ...],
-    dtype: DType,
-    prunes: bool,
-    placement: Placement | None,
-) -> Access:
+def joined(tensors: Tensors, value: Expression, join: Join, request: Request) -> Access:
     """`value` is the join's, with operands that may have been converted and renamed."""
+    indices, placement = request.indices, request.placement
     names = dict(zip(*([each.operand for each in accesses(e)] for e in (join.value, value))))
     join = join._replace(schedule=_renamed(join.schedule, names))
     loops, order, in_order = join.schedule.loops, [indices.index(d) for d in join.outputs], True
     counted = takewhile(
         lambda pair: pair[0].axis == pair[1] and not pair[0].over, zip(loops, join.outputs[:-1])
     )
-    dense = len(list(counted))
+    lists = request.format is not None and not request.format.levels[0].full
+    dense = 0 if lists else len(list(counted))
     if placement:
         extents, moved = tensors.extents(value), placement.coordinates
         apart = len(moved) == len(indices) and all(
@@ -92,7 +86,7 @@ def joined(
     levels += [Singleton(ordered=in_order)] * (sparse - 1)
     dimensions = standard_dimensions(len(order))
     format = build(dimensions, tuple(zip((dimensions[d] for d in order), levels)))
-    return _added(tensors, value, join, indices, format, dtype, prunes, placement)
+    return _added(tensors, value, join, indices, format, request.dtype, request.prunes, placement)
 
 
 def _renamed(schedule: Schedule, names: dict[str, str]) -> Schedule:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from ust.codegen.expression import Access, Assignment
 from ust.codegen.schedule import Schedule
 from ust.formats.axes import Dimension
-from ust.formats.dtypes import DType
+from ust.formats.dtypes import DType, accumulator_type
 from ust.formats.format import TensorFormat
 
 from .estimates import Sparsity
@@ -29,6 +29,30 @@ class Described(NamedTuple):
 
     def sparsity(self, indices: tuple[Dimension, ...]) -> Sparsity:
         return Sparsity(self.entries, dict(zip(indices, self.skews or [1.0] * len(indices))))
+
+
+class Request(NamedTuple):
+    """What is wanted of a tensor that steps are to make."""
+
+    indices: tuple[Dimension, ...]
+    dtype: DType
+    dense: bool
+    prunes: bool = False
+    placement: Placement | None = None
+    format: TensorFormat | None = None  # that it will be converted to, unless it has it
+    like: Access | None = None
+
+    @property
+    def compute(self) -> DType:
+        return accumulator_type(self.dtype)
+
+    @property
+    def keeps_slots(self) -> bool:
+        return not (self.dense or self.prunes or self.placement)
+
+    @property
+    def is_asked_dense(self) -> bool:
+        return self.format is not None and self.format.is_strided
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from ust.codegen.expression import Access, Expression, accesses
+from ust.codegen.expression import Access, Expression, accesses, substitute
 from ust.codegen.support import EVERYWHERE, Support, support
 from ust.formats.axes import Dimension
 from ust.formats.dtypes import INT64, DType
@@ -112,6 +112,44 @@ class Tensors:
             name = self._converted[key] = self.new(source.indices, new).operand
             self.steps.append(Convert(name, source.operand, format, dtype, keeps_fill=not final))
         return Access(self._converted[key], source.indices)
+
+    def canonical(self, access: Access) -> Access:
+        """Sorted and unique, in its own layout."""
+        format = self.format(access)
+        return (
+            access
+            if format.without_widths == format.canonical
+            else self.convert(access, format.canonical)
+        )
+
+    def converted(self, value: Expression, leader: Access, format: TensorFormat) -> Expression:
+        """With one pattern's operands in a format, which is over the leader's subscripts."""
+        leaders = self.leaders(leader, value)
+        replacements = {
+            each: self.convert(
+                each, format.transposed([leader.indices.index(d) for d in each.indices])
+            )
+            for each in accesses(value)
+            if leaders.get(each) == leader
+        }
+        first, *others = replacements.values()
+        for each in others:  # the same conversion of the same slots
+            self.described[each.operand] = self[each]._replace(pattern=self[first].pattern)
+        return substitute(value, replacements)
+
+    def distinct(self, value: Expression, first: Access | None = None) -> Expression:
+        """With a name for each sparse access, since loops keep their place in it by that."""
+        named = {first.operand: first} if first else {}
+        again = [
+            each for each in self.leaders(value) if named.setdefault(each.operand, each) != each
+        ]
+        return substitute(value, {each: self.alias(each, each.indices) for each in again})
+
+    def has_gaps(self, access: Access) -> bool:
+        """Whether some of its slots may be no entries."""
+        format = self.format(access)
+        extents = dict(zip(format.dimensions, self[access].shape))
+        return format.is_coded or bool(format.inverse.overhanging(extents))
 
     def densify(self, source: Access, asked: bool) -> Access:
         old = self[source]

@@ -18,6 +18,7 @@ from ust.codegen.expression import (
     joined,
     masked,
     nodes,
+    outer_reductions,
     substitute,
     typed_children,
 )
@@ -97,8 +98,12 @@ class Product(NamedTuple):
         return cls(conditions, tuple(each for part in parts for each in part.factors))
 
 
-def hoisted(reduction: Reduce) -> Expression:
-    """The reduction, with whatever does not vary within it moved outside."""
+def hoisted(value: Expression, dtype: DType) -> Expression:
+    """With whatever does not vary within a reduction moved outside it."""
+    return substitute(value, {each: _hoisted(each) for each in outer_reductions(value, dtype)})
+
+
+def _hoisted(reduction: Reduce) -> Expression:
     product = Product.of(reduction.value, splits=reduction.reducer == SUM)
     parts = product.parts if reduction.reducer == SUM else Product(product.conditions, ()).parts
     inside = [part for part in parts if not set(part.term.free).isdisjoint(reduction.indices)]
