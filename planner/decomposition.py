@@ -77,13 +77,13 @@ class _Decomposition:
     def _request(self, value: Expression) -> Request:
         formula, placement = self.formula, self.formula.placement
         indices = tuple(index for index in formula.indices if index != ORIGIN)
-        dense = self.tensors.is_everywhere(value) or not indices
+        asked = formula.format is not None and formula.format.is_strided and not placement
+        dense = asked or self.tensors.is_everywhere(value) or not indices
         if not dense and indices != formula.indices and not placement:
             places = (Literal(0) if d == ORIGIN else Coordinate(d) for d in formula.indices)
             shape = (1 if d == ORIGIN else self.extents[d] for d in formula.indices)
             placement = Placement(tuple(places), tuple(shape), ordered=True)
-        request = Request(indices, formula.dtype, dense, formula.prunes, placement, formula.format)
-        return request._replace(dense=dense or (request.is_asked_dense and not placement))
+        return Request(indices, formula.dtype, dense, formula.prunes, placement, formula.format)
 
     def _plain(self, access: Access) -> Access:
         """An access with no `ORIGIN` and no index twice, of an array or a truly sparse tensor."""
