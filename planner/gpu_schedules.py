@@ -35,7 +35,7 @@ def schedule(problem: Problem, vector: Dimension | None, deterministic: bool) ->
         return _dense(problem, vector)
     if not _is_plain(problem):
         return _by_rows(problem, vector, None if problem.assignment.pattern else _owned(problem))
-    if vector is not None and (tiled := _tiled(problem, vector)):
+    if vector is not None and (tiled := tile_product(problem, vector)):
         return tiled
     if vector is None and problem.interleaving and not WARP % problem.interleaving[0]:
         return _interleaved(problem, problem.interleaving[0])
@@ -43,7 +43,7 @@ def schedule(problem: Problem, vector: Dimension | None, deterministic: bool) ->
     if owned is not None and not owned[0] and not deterministic:
         owned = None  # a sparse vector has one row, which is too little to own
     by_rows = _by_rows(problem, vector, owned)
-    if deterministic or not _can_share(problem):
+    if deterministic or not can_share(problem):
         return by_rows
     by_runs = problem.sparse.format.groups(0) and vector is not None
     if by_runs or _is_skewed(problem, by_rows.schedule):
@@ -254,7 +254,7 @@ def _with_cursor(problem: Problem, inner: list[Loop], k: int) -> tuple[list[Loop
     return [*loops, replace(last, steps=_lanes(group))], group
 
 
-def _can_share(problem: Problem) -> bool:
+def can_share(problem: Problem) -> bool:
     """Whether the levels are a root and the entries under it, or sorted runs from the root down."""
     format = problem.sparse.format
     if format.head or format.tail != 2 or format.is_coded or problem.diagonal is not None:
@@ -266,7 +266,7 @@ def _can_share(problem: Problem) -> bool:
 
 def _is_skewed(problem: Problem, schedule: Schedule) -> bool:
     """Whether the group with the longest segment would still be busy when the rest are done."""
-    if not _can_share(problem) or problem.sparse.format.groups(0):
+    if not can_share(problem) or problem.sparse.format.groups(0):
         return False
     along = schedule.group if problem.width == 1 else 1
     turns = problem.sparse.positions(1) * schedule.group / along / _RESIDENT
@@ -289,7 +289,7 @@ def _by_shares(problem: Problem, vector: Dimension | None) -> Choice:
     return Choice(Schedule(tuple(loops), fused=True, group=group, atomic=True, share=share), reason)
 
 
-def _tiled(problem: Problem, vector: Dimension) -> Choice | None:
+def tile_product(problem: Problem, vector: Dimension) -> Choice | None:
     """Blocks large enough for tensor cores, times enough columns."""
     format, rows = problem.sparse.format, problem.block_rows
     (sum,) = problem.assignment.reductions

@@ -20,7 +20,7 @@ from ust.formats.axes import Dimension
 from ust.formats.dtypes import DType
 from ust.formats.storage import Storage
 
-from . import memory, outputs
+from . import memory, outputs, overrides
 from .arena import Arena
 from .cpu_program import CpuProgram
 from .fusion import Fusion
@@ -143,7 +143,8 @@ class Pipeline:
 
     def _add_tiled(self, fusion: Fusion) -> None:
         assert isinstance(self.target, Cpu)
-        tiler = Tiler(dict(fusion.tiles), self.target, self._hoist)
+        tiler = Tiler(overrides.adviser.tiles(fusion, self._extents), self.target, self._hoist)
+        fusion = replace(fusion, tiles=tuple(tiler.tiles.items()))
         written: dict[str, Access] = {}
         for assignment in fusion.assignments:
             _check_reads(assignment, written, tiler.tiles)

@@ -79,6 +79,8 @@ def planned(problem: Problem, inputs: Sequence[str], passing: bool) -> Portable 
         return None
     strategy = choose(problem, host())
     program = _Program(problem, strategy, inputs)
+    if program.strategy is not strategy:  # one from outside, which is bound to each pattern
+        return None
     split, format = strategy.split, problem.sparse.format
     if program.is_divided and split.sliced_levels and not (split.private or split.slots):
         return None  # where the tasks start was read from the pattern

@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from ust.codegen.cpu.runtime import MAX_THREADS
 
@@ -12,6 +13,8 @@ _WORTH_THE_GIL = 5_000
 
 _count: int | None = None
 on_change: list[Callable[[], None]] = []  # called when programs bound so far have the wrong count
+# If set, every job gets this many threads: a check divides small operands as it would large ones.
+pretended = ContextVar("pretended", default=0)
 
 
 def get_num_threads() -> int:
@@ -35,7 +38,7 @@ def set_num_threads(count: int) -> None:
 
 
 def threads_for(work: float) -> int:
-    return max(1, min(get_num_threads(), int(work // _WORTH_A_THREAD)))
+    return pretended.get() or max(1, min(get_num_threads(), int(work // _WORTH_A_THREAD)))
 
 
 def is_brief(work: float) -> bool:

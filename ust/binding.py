@@ -103,6 +103,14 @@ def forget() -> None:
         callback()
 
 
+def retire() -> None:
+    """Have every GPU's programs bound anew. The old ones live on, for graphs that captured them."""
+    for view in list(_views):
+        if view.storage.device is not None and (old := dict(view.programs)):
+            view.programs.clear()
+            view.programs["retired"] = old
+
+
 threads.on_change.append(forget)
 launch.on_forget.append(_portables.clear)
 

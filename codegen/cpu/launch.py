@@ -3,8 +3,9 @@
 import ctypes
 import os
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cache, lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from .printer import ENTRY, kernel_module
 
 _METH_FASTCALL = 0x80
 on_forget: list[Callable[[], None]] = []  # for those who keep programs that no tensor owns
+# If set, it takes the place of `prepare`, so that a check runs no native code.
+substitute: ContextVar[Callable[..., Any] | None] = ContextVar("substitute", default=None)
 
 
 def prepare(stages: Sequence[Stage], inputs: Sequence[str], brief: bool) -> Callable[..., None]:
@@ -25,6 +28,8 @@ def prepare(stages: Sequence[Stage], inputs: Sequence[str], brief: bool) -> Call
 
     A `brief` program keeps the GIL: getting it back from a busy thread takes milliseconds.
     """
+    if instead := substitute.get():
+        return instead(stages, inputs, brief)
     # Memories are numbered from the last argument backwards, since the inputs come last.
     numbers: dict[int | str, int] = {name: n - len(inputs) for n, name in enumerate(inputs)}
     fixed: list[Array] = []

@@ -149,10 +149,22 @@ class Programs:
             return binding.remember(_owner(views[0]), self._key(key, views), program)
         if len(self._dense) >= _MOST_PROGRAMS:
             self._dense.clear()
+        _holding.add(self)
         return self._dense.setdefault(key, program)
 
     def _key(self, key: Hashable, views: Sequence[View]) -> Hashable:
         return self, key, *[weakref.ref(_owner(view)) for view in views[1:]]
+
+
+_holding: weakref.WeakSet[Programs] = weakref.WeakSet()  # those with programs for dense operands
+
+
+def _forget_dense() -> None:
+    for programs in list(_holding):
+        programs._dense = {}
+
+
+binding.on_forget.append(_forget_dense)
 
 
 def _owner(view: View) -> Any:

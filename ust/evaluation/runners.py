@@ -16,7 +16,7 @@ from ust.codegen.target import Cpu, Target, host
 from ust.formats.devices import module_of
 from ust.formats.dtypes import Array, accumulator_type
 from ust.formats.storage import Storage
-from ust.planner import conversion, memory, outputs, portable, steps
+from ust.planner import conversion, memory, outputs, overrides, portable, steps
 from ust.planner.appenders import Appender, CpuAppender, GpuAppender
 from ust.planner.cpu_program import CpuProgram
 from ust.planner.gpu_program import GpuProgram
@@ -322,4 +322,5 @@ _RUNNERS: dict[type, type[Runner[Any]]] = {
 
 
 def runner_for(step: steps.Step, library: Library, deterministic: bool) -> Runner[Any]:
+    overrides.adviser.mention(step)
     return _RUNNERS[type(step)](step, library, deterministic)
