@@ -66,13 +66,15 @@ def matches_float64(problem: Problem, plan: SGraph, executable: Executable) -> b
     results = executable(problem.given, poisoned=True)
     operands = problem.prepared(problem.given)
     for result, found in zip(problem.program.results, results or ()):
-        value, indices = wide(unguarded(plan.inlined(result.output))), result.output.indices
+        value, indices = wide(unguarded(plan.inlined(result.output))), result.output.free
         value = masked(Stored(result.pattern), value) if result.pattern else value
         format = None if result.pattern else as_format("dense", len(indices))
         formula = Formula(value, indices, widened(result.dtype), format, result.pattern)
         expected = _values(evaluate(formula, operands))
         tolerance = 4 * max(_epsilon(accumulator_type(result.dtype)) ** 0.5, _epsilon(result.dtype))
-        if _distance(_values(found), expected) > tolerance * _scale(expected):
+        if _distance(_values(found).reshape(expected.shape), expected) > tolerance * _scale(
+            expected
+        ):
             return False
     return results is not None
 

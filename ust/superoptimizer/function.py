@@ -24,6 +24,7 @@ _MOST_KEPT = 64
 _MOST_RETRIES = 3  # of tuning, in the hope of operands without a NaN
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, type)
 _CONTAINERS = (tuple, list, dict)
+_array_types: set[type] = set()  # those met so far, which saves asking each library
 
 
 class _Traced(NamedTuple):
@@ -125,7 +126,7 @@ class Superoptimized:
         layout = _mapped(self._with(arguments, keywords, arrays, symbols), noted)
         formulas = tuple(map(tracing.formula_of, results))
         read = {k: v for result in results for k, v in tracing.operands_of(result).items()}
-        key = formulas, *((name, kind_of(each)) for name, each in read.items())
+        key = formulas, *((k, kind_of(asarray(v) if is_sparse(v) else v)) for k, v in read.items())
         if key not in self._optimized or not self._is_final(self._optimized[key]):
 
             def unfused() -> list[Any]:
@@ -148,14 +149,17 @@ class Superoptimized:
 
 def _signature(value: Any, arrays: list[Any], opaque: list[Any]) -> Any:
     """All of some arguments but their arrays, which are numbered and added to `arrays`."""
-    if isinstance(value, _CONSTANTS):
-        return type(value), repr(value)
-    if _is_container(value):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return type(value), *[(key, _signature(each, arrays, opaque)) for key, each in items]
-    if isinstance(value, Symbol) or not tracing.is_array(value):
-        opaque.append(value)
-        return None
+    if type(value) not in _array_types or _is_scalar(value):
+        if _is_container(value):
+            parts = value.values() if (is_named := isinstance(value, dict)) else value
+            inner = [_signature(each, arrays, opaque) for each in parts]
+            return type(value), is_named and tuple(value), *inner
+        if isinstance(value, _CONSTANTS):
+            return type(value), repr(value)
+        if isinstance(value, Symbol) or not tracing.is_array(value):
+            opaque.append(value)
+            return None
+        _array_types.add(type(value))
     for n, each in enumerate(arrays):
         if each is value:
             return n

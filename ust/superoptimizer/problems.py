@@ -6,8 +6,6 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ust.codegen.expression import ORIGIN, Access, accesses
 from ust.codegen.support import EVERYWHERE, support
 from ust.codegen.tracing.symbols import as_number
@@ -20,26 +18,21 @@ from ust.superopt.search import Example
 
 from .. import tracing
 from ..creation import asarray
-from ..interop import is_sparse, library_of
+from ..interop import library_of
 from ..tensor import Tensor
 
 _CONVERSION = 3.0  # nanoseconds for each entry
 
 
 def kind_of(operand: Any) -> Any:
-    """What a trace and the choice of a plan depend on."""
-    if type(operand) is np.ndarray:
-        return operand.shape, operand.dtype
+    """What a trace and the choice of a plan depend on, of a tensor, a dense array or a number."""
     if isinstance(operand, Tensor):
-        view = operand.parts[0]._current()
-        storage = view.storage
-        entries = storage.val.size.bit_length()
-        return storage.shape, storage.val.dtype, operand.format, entries, view.library
-    if as_number(operand) is not None:
+        views = [part._current() for part in operand.parts]
+        first, formats = views[0].storage, [view.storage.format for view in views]
+        return first.shape, first.val.dtype, first.val.size.bit_length(), views[0].library, *formats
+    if isinstance(operand, int | float | complex):
         return type(operand)
-    if is_sparse(operand):
-        return kind_of(asarray(operand))
-    return type(operand), operand.shape, operand.dtype, library_of(operand)
+    return operand.shape, operand.dtype, library_of(operand)
 
 
 def by_rows(order: Sequence[int]) -> TensorFormat:
@@ -123,7 +116,7 @@ class Problem:
             name: operands[name] for name in self.program.operands if name in operands
         }
         for name in self.program.sparse:
-            tensor = asarray(found[name]) if is_sparse(found[name]) else found[name]
+            tensor = found[name] if isinstance(found[name], Tensor) else asarray(found[name])
             found[name] = tensor.convert(self.formats[name]) if name in self.formats else tensor
         return found
 
