@@ -24,6 +24,9 @@ from ust.timing import WrongAnswer, format_seconds, race
 PROGRAMS = DENSE | SPARSE
 UNFUSED = "ust, unfused"
 PACKED = "oneDNN"  # with weights packed beforehand, so it is shown beside the peers
+BESIDE = "ust", UNFUSED, PACKED
+FAR_BEHIND = 4  # times the best peer, beyond which one round is enough
+ROUNDS = 9
 
 
 @click.command(epilog=f"Programs: {', '.join(PROGRAMS)}.")
@@ -53,7 +56,12 @@ def print_times(cases, compiles: bool, verbose: bool) -> None:
         if case.unfused_fits:
             calls[UNFUSED] = partial(case.function, *case.arguments)
         check(calls)
-        times, report = race(calls), fast.report
+        times, report = race(calls, rounds=1), fast.report
+        bar = FAR_BEHIND * min(time for name, time in times.items() if name not in BESIDE)
+        times |= race(
+            {name: call for name, call in calls.items() if times[name] < bar or name == "ust"},
+            ROUNDS,
+        )
         if verbose:
             shown = ", ".join(f"{name} {format_seconds(time)}" for name, time in times.items())
             print(f"\n{name}, {case.size}: {shown}\n{report}", file=sys.stderr, flush=True)

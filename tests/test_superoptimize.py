@@ -206,6 +206,14 @@ def test_any_format(format):
     )
 
 
+@pytest.mark.parametrize("format", ["csr", "bsr(4, 4)"])
+def test_the_fill_of_a_tuned_tensor_is_no_entry(format):
+    S, X = sparse(40, 40), dense(40, 8)
+    T = ust.tune(S, X, formats=[format], budget=0.01)
+    fast, stored = ust.superoptimize(lambda T, X: (T / T) @ X), S.toarray() != 0
+    close(fast(T, X), stored @ X)
+
+
 def test_duplicates_add_up_first():
     S = scipy.sparse.coo_array((dense(300), RANDOM.integers(0, 12, (2, 300))), shape=(12, 12))
     X = dense(12, 4)

@@ -19,6 +19,7 @@ from ust.superopt.search import Example
 from .. import tracing
 from ..creation import asarray
 from ..interop import library_of
+from ..sums import Sum
 from ..tensor import Tensor
 
 _CONVERSION = 3.0  # nanoseconds for each entry
@@ -29,7 +30,8 @@ def kind_of(operand: Any) -> Any:
     if isinstance(operand, Tensor):
         views = [part._current() for part in operand.parts]
         first, formats = views[0].storage, [view.storage.format for view in views]
-        return first.shape, first.val.dtype, first.val.size.bit_length(), views[0].library, *formats
+        how = isinstance(operand, Sum) and (operand._has_hidden_fill(),), views[0].library
+        return first.shape, first.val.dtype, first.val.size.bit_length(), how, *formats
     if isinstance(operand, int | float | complex):
         return type(operand)
     return operand.shape, operand.dtype, library_of(operand)
@@ -64,7 +66,7 @@ class Problem:
         self.formats = {
             name: by_rows(axis_order(each.format))
             for name, each in self.tensors.items()
-            if not _is_walkable(each.format)
+            if not _is_walkable(each)
         } | dict(formats or {})
         searched = {n: self._searchable(formula) for n, formula in enumerate(formulas)}
         self.searched = {n: formula for n, formula in searched.items() if formula}
@@ -117,7 +119,9 @@ class Problem:
         }
         for name in self.program.sparse:
             tensor = found[name] if isinstance(found[name], Tensor) else asarray(found[name])
-            found[name] = tensor.convert(self.formats[name]) if name in self.formats else tensor
+            found[name] = (
+                tensor.convert(self.formats[name]) if name in self.formats else tensor.parts[0]
+            )
         return found
 
     def alternatives(self) -> list["Problem"]:
@@ -141,13 +145,16 @@ class Problem:
         like, *others = (source for sources in found for source in sources)
         if others or formula.prunes or not isinstance(like, Access) or ORIGIN in like.indices:
             return None
-        format = self.tensors[like.operand].format
-        is_plain = like.operand not in self.formats and format.is_flat and format == format.sorted
+        tensor = self.tensors[like.operand]
+        is_plain = like.operand not in self.formats and not isinstance(tensor, Sum)
+        is_plain = is_plain and tensor.format.is_flat and tensor.format == tensor.format.sorted
         return replace(formula, like=like) if is_plain and like.indices == formula.indices else None
 
 
-def _is_walkable(format: TensorFormat) -> bool:
-    return len(format.parts) == 1 and format.is_sparse
+def _is_walkable(tensor: Tensor) -> bool:
+    """Whether one chain of levels holds its entries, and nothing else."""
+    hides_fill = isinstance(tensor, Sum) and tensor._has_hidden_fill()
+    return len(tensor.parts) == 1 and tensor.format.is_sparse and not hides_fill
 
 
 def _outermost(format: TensorFormat) -> int | None:

@@ -120,7 +120,10 @@ class Tuner:
         problem, device = self.problem, self.problem.library.device
         machine = (host(), get_num_threads()) if device is None else gpu(device)
         extents = {domain: (extent - 1).bit_length() for domain, extent in problem.extents.items()}
-        sparse = {k: (str(v.format), v.nse.bit_length()) for k, v in problem.tensors.items()}
+        sparse = {
+            k: (str(v.format), v.nse.bit_length(), k in problem.formats)
+            for k, v in problem.tensors.items()
+        }
         dense = {k: (v.dtype, problem.layout(k)) for k, v in problem.described.items()}
         # A search that was made anew may list other plans under the same numbers.
         searches = [
