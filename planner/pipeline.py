@@ -1,4 +1,4 @@
-"""Fusions as one program with planned buffers: one native call on a CPU, launches on a GPU.
+"""Fusions as one program with planned buffers: one native call on a CPU, one graph on a GPU.
 
 Each assignment has at most one sparse pattern, which is sorted and unique. On a GPU, tiles are
 left out, so every assignment is a kernel and every intermediate is stored.
@@ -7,17 +7,19 @@ left out, so every assignment is a kernel and every intermediate is stored.
 import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from ust.codegen.cpu import launch
+from ust.codegen.cuda import graphs
 from ust.codegen.cuda import launch as gpu_launch
 from ust.codegen.expression import Access, Assignment, Stored, accesses, masked, substitute
-from ust.codegen.kernel.nodes import Kernel
+from ust.codegen.kernel.nodes import Buffer, Kernel
 from ust.codegen.lowering.reduction import ALARM
 from ust.codegen.schedule import ScheduleError
 from ust.codegen.stages import PerTask, Place, Stage
 from ust.codegen.target import Cpu, Target
 from ust.formats.axes import Dimension
-from ust.formats.dtypes import DType
+from ust.formats.dtypes import Array, DType
 from ust.formats.storage import Storage
 
 from . import memory, outputs, overrides
@@ -25,7 +27,7 @@ from .arena import Arena
 from .cpu_program import CpuProgram
 from .fusion import Fusion
 from .gpu_program import GpuProgram
-from .problem import Problem
+from .problem import NO_HINTS, Hints, Problem
 from .program import SCRATCH, Step
 from .strategy import choose
 from .threads import is_brief
@@ -36,7 +38,8 @@ _TEMPORARIES = "temporaries"
 
 class Pipeline:
     """`results` gives the type that each is stored in. `patterns` names, for a sparse operand, the
-    first one with its slots.
+    first one with its slots. A dense result is in C order unless `layouts` has another. The
+    `aligned` operands start on a vector's boundary.
 
     A call takes the values of each of `inputs`: the operands, the results, and the alarm.
     """
@@ -48,7 +51,13 @@ class Pipeline:
         results: Mapping[str, DType],
         target: Target,
         patterns: Mapping[str, str] | None = None,
+        *,
+        layouts: Mapping[str, Array] | None = None,
+        aligned: Collection[str] = (),
+        hints: Mapping[str, Hints] | None = None,
     ) -> None:
+        self._layouts, self._hints = layouts or {}, hints or {}
+        self._unaligned = {*operands, *results}.difference(aligned)
         self.target, self.results, self.storages = target, results, dict(operands)
         self.inputs = [*operands, *results, ALARM.name]
         self.groups: list[tuple[Fusion, list[Step]]] = []
@@ -63,8 +72,9 @@ class Pipeline:
         if not isinstance(target, Cpu):
             fusions = [Fusion((each,)) for fusion in fusions for each in fusion.assignments]
         read = (e for fusion in fusions for each in fusion.assignments for e in each.accesses)
-        given = (each for each in read if each.operand in operands)
-        self._extents = {d: n for e in given for d, n in zip(e.indices, operands[e.operand].shape)}
+        shapes = {name: each.shape for name, each in operands.items()}
+        shapes |= {name: each.shape for name, each in self._layouts.items()}
+        self._extents = {d: n for e in read for d, n in zip(e.indices, shapes.get(e.operand, ()))}
         self._last_read = {
             access.operand: n
             for n, fusion in enumerate(fusions)
@@ -101,42 +111,36 @@ class Pipeline:
 
     def compile(self, device: int | None = None) -> Callable[..., None]:
         """A function of `working_bytes` of memory and the inputs; on a GPU, of a stream first."""
-        if device is None and self.working_bytes > memory.PHYSICAL:
-            raise memory.refusal(
-                self.working_bytes, "the intermediates", "compute a part at a time"
-            )
-        stages, inputs = list(map(self._in_one_memory, self.stages)), [SCRATCH, *self.inputs]
         if device is None:
-            return launch.prepare(stages, inputs, is_brief(self.work))
-        return gpu_launch.prepare(stages, inputs, device)
+            return native_call(self.placed_stages, self.inputs, self.working_bytes, self.work)
+        return graphs.replaying(
+            gpu_launch.prepare(self.placed_stages, [SCRATCH, *self.inputs], device),
+            len(self.stages),
+        )
 
-    def _in_one_memory(self, stage: Stage) -> Stage:
+    @cached_property
+    def placed_stages(self) -> list[Stage]:
         """Each program's own scratch comes first, and the tensors between programs after it."""
 
-        def moved(place: PerTask[Place], itemsize: int) -> PerTask[Place]:
-            if isinstance(place, list):
-                return [moved(each, itemsize) for each in place]  # type: ignore[misc]
-            if not isinstance(place.memory, str) or place.memory == SCRATCH:
+        def start(name: str, itemsize: int) -> Place:
+            place = self._places.get(name, Place(name))
+            if place.memory != _TEMPORARIES:
                 return place
-            name, start = self._places.get(place.memory, Place(place.memory))
-            if name != _TEMPORARIES:
-                return Place(name, start + place.offset)
-            return Place(SCRATCH, start + place.offset + self.scratch_bytes // itemsize)
+            return Place(SCRATCH, place.offset + self.scratch_bytes // itemsize)
 
-        sizes = {
-            each.name: each.dtype.itemsize
-            for each in stage.kernel.parameters
-            if hasattr(each, "dtype")
-        }
-        return stage._replace(
-            buffers={name: moved(stage.buffers[name], n) for name, n in sizes.items()}
-        )
+        return [relocated(stage, start) for stage in self.stages]
 
     def _add(self, assignment: Assignment, order: Sequence[Dimension] | None = None) -> None:
         self._define(assignment, {}, order)
         problem = self._problem(assignment)
         kind = CpuProgram if isinstance(self.target, Cpu) else GpuProgram
-        program = kind(problem, choose(problem, self.target), list(problem.types))
+        strategy = choose(problem, self.target)
+        packed = {
+            access: pack
+            for access, pack in strategy.packed.items()
+            if not pack.optional or self._places[access.operand].memory in self._unaligned
+        }
+        program = kind(problem, replace(strategy, packed=packed), list(problem.types))
         self.work += problem.work
         self.scratch_bytes = max(self.scratch_bytes, program.scratch_bytes)
         self.groups.append((Fusion((assignment,)), program.steps))
@@ -182,7 +186,8 @@ class Pipeline:
         extents |= {d: n for e in read for d, n in zip(e.indices, self.storages[e.operand].shape)}
         shape, order = tuple(extents[d] for d in output.indices), order or output.indices
         if pattern is None:
-            storage = Storage.dense(memory.layout(shape, dtype, range(len(shape))))
+            in_order = memory.layout(shape, dtype, range(len(shape)))
+            storage = Storage.dense(self._layouts.get(name, in_order))
             axes: list[Dimension | None] = list(output.indices)
             ranks = [order.index(index) for index in output.indices]
         else:
@@ -252,7 +257,36 @@ class Pipeline:
         pattern = assignment.pattern and leaders[assignment.pattern]
         assignment = replace(assignment, value=substitute(assignment.value, led), pattern=pattern)
         names = tuple((each.operand, leader.operand) for each, leader in followers.items())
-        return Problem(assignment, dict(self.storages), followers=names)
+        hints = next(
+            (self._hints[e.operand] for e in leaders if e.operand in self._hints), NO_HINTS
+        )
+        return Problem(assignment, dict(self.storages), hints, names)
+
+
+def relocated(stage: Stage, start: Callable[[str, int], Place]) -> Stage:
+    """`start` says where a named memory is, for elements of so many bytes."""
+
+    def moved(place: PerTask[Place], itemsize: int) -> PerTask[Place]:
+        if isinstance(place, list):
+            return [moved(each, itemsize) for each in place]  # type: ignore[misc]
+        if not isinstance(place.memory, str):
+            return place
+        within, offset = start(place.memory, itemsize)
+        return Place(within, offset + place.offset)
+
+    buffers = (each for each in stage.kernel.parameters if isinstance(each, Buffer))
+    return stage._replace(
+        buffers={x.name: moved(stage.buffers[x.name], x.dtype.itemsize) for x in buffers}
+    )
+
+
+def native_call(
+    stages: Sequence[Stage], inputs: Sequence[str], nbytes: int, work: float
+) -> Callable[..., None]:
+    """A function of `nbytes` of memory and the inputs."""
+    if nbytes > memory.PHYSICAL:
+        raise memory.refusal(nbytes, "the intermediates", "compute a part at a time")
+    return launch.prepare(stages, [SCRATCH, *inputs], is_brief(work))
 
 
 def _check_reads(

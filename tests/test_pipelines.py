@@ -141,3 +141,27 @@ def test_unit_axes_diagonals_and_broadcast_results(run):
     ]
     expected = np.broadcast_to((x.diagonal() * scale[:, 0])[:, None, None], (6, 1, 6))
     np.testing.assert_allclose(run(steps, (), X=x, S=scale)[0], expected, strict=True)
+
+
+def test_a_gpu_replays_one_graph_for_arguments_that_it_has_met(gpu):
+    if gpu is None:
+        pytest.skip("only the stand-in counts replays")
+    import cupy
+
+    scaled = define(at("t", i), apply("mul", at("X", i), e.Access("c", immediate=True)))
+    fusions = [Fusion((scaled,)), Fusion((define(at("out", i), apply("neg", at("t", i))),))]
+    x, out = cupy.asarray(random(9)), cupy.empty(9, FLOAT)
+    operands = {"X": x, "c": np.float64(1)}
+    (pipeline,) = Fused(fusions, {"out": FLOAT}, {}).pipelines(operands)
+    launch, scratch = pipeline.compile(0), cupy.empty(pipeline.working_bytes, np.uint8)
+
+    def replays(number, stream=cupy.cuda.Stream.null):
+        x[...], before = cupy.asarray(values := random(9) + gpu.replays), gpu.replays
+        launch(stream, scratch.data.ptr, x.data.ptr, np.float64(number), out.data.ptr, 0)
+        np.testing.assert_array_equal(np.signbit(out.get()), np.signbit(-number * values))
+        np.testing.assert_array_equal(out.get(), -number * values)
+        return gpu.replays - before
+
+    assert [replays(number) for number in (2.0, 2.0, 0.0, 2.0, -0.0, 0.0)] == [0, 1, 0, 1, 0, 1]
+    gpu.capturing.add((stream := cupy.cuda.Stream()).ptr)
+    assert not replays(2.0, stream)

@@ -42,11 +42,11 @@ def installed():
     """Make `import cupy` give the stand-in, and yield a record of what the device is asked to do.
 
     The record's `waits` counts the calls that would make the host wait, and `launches` lists
-    every `cuda.Launch`. While a test sets `busy`, no event completes; the streams whose pointers
-    it puts in `capturing` say that they are being captured.
+    every `cuda.Launch`; `replays` counts the graphs launched. While a test sets `busy`, no event
+    completes; the streams whose pointers it puts in `capturing` say that they are being captured.
     """
     before = {name: sys.modules[name] for name in _MODULES if name in sys.modules}
-    cuda.activity.waits, cuda.activity.launches = 0, []
+    cuda.activity.waits, cuda.activity.launches, cuda.activity.replays = 0, [], 0
     cuda.activity.busy, cuda.activity.capturing = False, set()
     sys.modules.update(_MODULES)
     try:

@@ -5,6 +5,7 @@ import operator
 import time
 import warnings
 import weakref
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -12,9 +13,10 @@ import numpy as np
 
 from .compiler import KernelError, Program
 
-activity = SimpleNamespace(waits=0, launches=[], busy=False, capturing=set())
+activity = SimpleNamespace(waits=0, launches=[], replays=0, busy=False, capturing=set())
 allocations = weakref.WeakValueDictionary()  # those that are alive, by address
 _devices = [0]
+_recordings = {}  # by stream
 _stream_pointers = itertools.count(0x1000, 0x10)
 
 
@@ -100,6 +102,28 @@ class Stream:
 
     def is_capturing(self):
         return runtime.streamIsCapturing(self.ptr)
+
+    def begin_capture(self, mode=None):
+        if not self.ptr or self.is_capturing():
+            raise RuntimeError("cannot capture on the default stream, or on one being captured")
+        activity.capturing.add(self.ptr)
+        _recordings[self.ptr] = []
+
+    def end_capture(self):
+        activity.capturing.remove(self.ptr)
+        return Graph(_recordings.pop(self.ptr))
+
+
+class Graph:
+    """Launches that were captured and not run, with the arguments that they had then."""
+
+    def __init__(self, launches):
+        self._launches = launches
+
+    def launch(self, stream=None):
+        activity.replays += 1
+        for each in self._launches:
+            each(get_current_stream() if stream is None else stream)
 
 
 class ExternalStream(Stream):
@@ -194,6 +218,12 @@ class Function:
             tuple(max(1, operator.index(n)) for n in (*x, 1, 1)[:3]) for x in (grid, block)
         )
         stream = get_current_stream() if stream is None else stream
+        if stream.ptr in _recordings:
+            _recordings[stream.ptr].append(partial(self._run, grid, block, list(args)))
+        else:
+            self._run(grid, block, args, stream)
+
+    def _run(self, grid, block, args, stream):
         device = _devices[-1]
         if self.module._device != device or getattr(stream, "device_id", -1) not in (-1, device):
             raise KernelError("the module or the stream does not belong to the current device")
