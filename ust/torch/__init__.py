@@ -6,6 +6,7 @@ from ..extras import require
 require("torch")
 require("safetensors")
 
+from .. import dynamo
 from . import replicas
 from .checkpoints import load, save
 from .injection import eject, inject
@@ -27,4 +28,5 @@ __all__ = [
     "wrap",
 ]
 
+dynamo.register()
 replicas.watch()

@@ -1,0 +1,105 @@
+"""Injected models under `torch.compile(backend="ust")`: python benchmarks/compiled.py [SUITE ...]
+
+It downloads DistilBERT and SmolLM2-135M from Hugging Face. torch's backend needs a C++ compiler.
+"""
+
+import copy
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+
+import click
+import torch
+from models import DISTILBERT, SMOL, CsrLinear, OneDnnLinear, pruned, tokens, with_layers
+from report import Report, markdown_table
+
+import ust.torch
+from ust.timing import WrongAnswer, interleave, take_turn
+
+CASES = {"SmolLM2": (SMOL, 1), "DistilBERT": (DISTILBERT, 128)}
+
+
+def contenders(name):
+    """Pruned to 90% zeros; and the input."""
+    model, x = pruned(CASES[name][0], 0.9), tokens(CASES[name][1])
+    ust.torch.inject(injected := copy.deepcopy(model), x)
+    return {
+        "eager": model,
+        "oneDNN": with_layers(model, OneDnnLinear, x.numel()),
+        "torch CSR": with_layers(model, CsrLinear, x.numel()),
+        "injection alone": injected,
+        "ust": torch.compile(injected, backend="ust"),
+    }, x
+
+
+def record(report, models, x):
+    expected = models["eager"](x).last_hidden_state
+    for name, each in models.items():
+        if (each(x).last_hidden_state - expected).abs().max() > 1e-4 * expected.abs().max():
+            raise WrongAnswer(f"{name} differs from the pruned dense model")
+    turns = {name: partial(take_turn, partial(m, x), 0.03, 0.05) for name, m in models.items()}
+    report.record(interleave(turns, rounds=9))
+
+
+def smollm(report):
+    """SmolLM2-135M without its tied head, on one token."""
+    report.start(work := "SmolLM2, 90% zeros")
+    record(report, *contenders("SmolLM2"))
+    for peer in ("eager", "oneDNN", "torch CSR", "injection alone"):
+        report.compare(work, peer)
+
+
+def distilbert(report):
+    """DistilBERT on 128 tokens. torch's backend is timed as it comes and with frozen weights."""
+    report.start(work := "DistilBERT, 90% zeros")
+    models, x = contenders("DistilBERT")
+    for name, options in (("torch.compile", {}), ("frozen", {"freezing": True})):
+        with torch._inductor.config.patch(options):
+            models[name] = torch.compile(copy.deepcopy(models["eager"]), options=options)
+            models[name](x)
+    record(report, models, x)
+    report.compare(work, "the best peer", ["torch.compile", "frozen", "oneDNN", "torch CSR"])
+    report.compare(work, "injection alone")
+
+
+def compiling(report):
+    """The first call of an injected model, in a new process each time."""
+    rows, paths = [], os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    for name in CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-c", f"import compiled; compiled.first_call({name!r})"]
+            environment = os.environ | {"UST_CACHE_DIR": folder, "PYTHONPATH": paths}
+            run = partial(subprocess.check_output, command, env=environment, text=True)
+            rows.append([name, run().strip(), run().strip()])
+    report.notes.append(markdown_table(["Model", "Cold cache", "Warm cache"], rows))
+
+
+@torch.no_grad()
+def first_call(name):
+    model, x = pruned(CASES[name][0], 0.9), tokens(CASES[name][1])
+    ust.torch.inject(model, x)
+    start = time.perf_counter()
+    torch.compile(model, backend="ust")(x)
+    print(f"{time.perf_counter() - start:.1f} s")
+
+
+SUITES = {"smollm": smollm, "distilbert": distilbert, "compiling": compiling}
+
+
+@click.command(epilog=f"Suites: {', '.join(SUITES)}.")
+@click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)), metavar="[SUITE]...")
+@click.option("--verbose", is_flag=True, help="Print every contender's time.")
+@torch.no_grad()
+def main(suites, verbose):
+    """Run the suites, all by default. A ratio is the peer's median time over ust's."""
+    for name in suites or SUITES:
+        print(f"\n## {name}\n\n{SUITES[name].__doc__}\n", flush=True)
+        SUITES[name](report := Report(verbose))
+        report.print()
+
+
+if __name__ == "__main__":
+    main()
