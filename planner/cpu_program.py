@@ -10,7 +10,7 @@ from ust.codegen.lowering.reduction import writes_once
 from ust.codegen.schedule import Schedule
 from ust.codegen.stages import Place, Stage
 from ust.formats.axes import Dimension
-from ust.formats.dtypes import Array
+from ust.formats.dtypes import FLOAT32, Array, DType, is_half
 from ust.formats.storage import Storage
 
 from . import memory, splits, staging
@@ -21,6 +21,7 @@ from .strategy import Pack, Strategy, choose
 from .threads import is_brief, threads_for
 
 _COPY = Dimension("copy")
+_WORTH_WIDENING = 10
 
 
 class CpuProgram(Program):
@@ -64,7 +65,7 @@ class CpuProgram(Program):
         if not pack.private:
             return super()._pack(access, pack)
         dtype, threads, copies = (
-            self._storages[access.operand].val.dtype,
+            self._packed_type(access, pack),
             threads_for(self.problem.work),
             [],
         )
@@ -82,6 +83,12 @@ class CpuProgram(Program):
             threads,
         )
         return packed
+
+    def _packed_type(self, access: Access, pack: Pack) -> DType:
+        """Halves that are used many times become float32 once."""
+        dtype = super()._packed_type(access, pack)
+        reused = self.problem.driver and self.problem.reuse(access) >= _WORTH_WIDENING
+        return FLOAT32 if is_half(dtype) and reused and not pack.optional else dtype
 
     def _dense(self, assignment: Assignment, reason: str) -> None:
         problem = Problem(assignment, self._storages)

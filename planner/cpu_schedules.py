@@ -20,6 +20,8 @@ from .splits import Split
 _UNROLLED_BLOCK = 8  # the longest side of a block that is unrolled whole
 _STREAMED_BYTES = 2**26  # of values, beyond which they come from memory rather than from a cache
 _PREFETCH = 1024  # positions
+_NEAR = 2**16  # bytes, well beyond which a dense operand does not stay in L1
+_WORTH_A_VISIT = 6  # entries, for a tile of sums to be loaded and stored again
 _JAM = 4  # rows of a larger block that are summed at once
 _GATHER_LANES = 4  # wider ones spend more on joining the loads than they save
 _WORTH_WIDE_GATHERS = 8  # operations for each entry
@@ -83,10 +85,32 @@ class _LevelTiler(dense_schedules.Tiler):
             registers //= max(len(self.problem.assignment.reductions), 1)
             most = max(1, min(wanted, self.problem.hints.tile or wanted, registers // jammed))
         counts = [count for count in range(most, 0, -1) if count <= 4 or count in (6, 8, 12, most)]
+        if self._gains_by_panels(most * lanes):
+            self.loops[:2] = self.loops[1::-1]
         *loops, last = self.loops
         if last.steps == (Step(),):
             last = self._unrolled(last, accumulators=most * jammed)
         return [Loop(vector, self.tiles(counts, lanes)), *loops, last]
+
+    def _gains_by_panels(self, tile: int) -> bool:
+        """Whether rows that are cut into panels should be walked one panel at a time.
+
+        The panel's part of the dense operand then stays in L1, but each sum is stored many times.
+        """
+        problem, levels = self.problem, self.format.levels
+        if len(levels) != 3 or not (levels[0].full and levels[1].full) or levels[2].full:
+            return False
+        rows, panels, columns = problem.axes
+        if not (isinstance(rows, Dimension) and isinstance(columns, Remainder)):
+            return False
+        is_product = problem.is_output(rows) and panels == columns.whole // columns.divisor
+        nbytes = problem.length(columns.whole) * tile * problem.assignment.dtype.itemsize
+        return (
+            is_product
+            and not (problem.is_output(panels) or problem.assignment.pattern or self.format.head)
+            and nbytes > _NEAR
+            and problem.segment_length(2) >= _WORTH_A_VISIT
+        )
 
     def with_dot_products(self, summed: list[Loop], vector: Dimension) -> list[Loop]:
         """Neighbouring entries share one walk along their dense rows, and the rows they share."""

@@ -17,6 +17,7 @@ _SHORT_ROW = 128
 _STREAMED, _AHEAD = 2**23, 512  # bytes that come from memory, and how far ahead they are fetched
 _TALLEST = 8  # rows of a tile, each of which takes a register for its address
 _WORTH_TRANSPOSING = 48  # uses of each element
+_LEAST_SIDE = 8  # of a transposition, for squares to pay
 _CHAINS = 8  # independent sums that it takes to keep the arithmetic units busy
 
 
@@ -87,10 +88,10 @@ def _map(tiler: Tiler, outer: list[Dimension], vector: Dimension) -> list[Loop]:
     strided = [each for each in having if problem.stride(each, vector) != 1]
     along = Loop(vector, tiler.stream(tiler.lanes))
     rows = (d for e in strided for d in outer if d in e.indices and problem.stride(e, d) == 1)
-    row = next((index for index in rows if problem.extents[index] > 1), None)
+    row = next((index for index in rows if problem.extents[index] >= _LEAST_SIDE), None)
     if row is not None and tiler.lanes > 2 and problem.operations <= _CHEAP:
         # The printer loads a square of neighbouring elements by rows, and transposes it.
-        counts = (count for count in (tiler.lanes, 4, 2, 1) if count <= tiler.lanes)
+        counts = (count for count in (tiler.lanes, 4, 1) if count <= tiler.lanes)
         square = [along, Loop(row, tuple(map(Step, dict.fromkeys(counts))))]
         found.remove(Loop(row))
         # Short rows of the output are written from end to end, and so are long ones of the input.

@@ -76,12 +76,15 @@ class Program(ABC):
         return Problem(assignment, self._storages, followers=self.problem.followers)
 
     def _pack(self, access: Access, pack: Pack) -> Access:
-        dtype = self._storages[access.operand].val.dtype
+        dtype = self._packed_type(access, pack)
         packed = self._temporary("packed", access, dtype)
         self._dense(
             Assignment(packed, access, dtype), f"a copy of `{access.operand}` {pack.reason}"
         )
         return packed
+
+    def _packed_type(self, access: Access, pack: Pack) -> DType:
+        return self._storages[access.operand].val.dtype
 
     def _stage(self, problem: Problem, schedule: Schedule, tasks: Sequence[Task]) -> Stage:
         storages = {name: problem.storages[name] for name in problem.types}

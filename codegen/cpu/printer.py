@@ -278,6 +278,34 @@ class _Function(Instructions):
                 type_name(type), function, address, self.evaluate(index.mask), nothing
             )
             return self.cast(Value(type, expanded), buffer.dtype)
+        if isinstance(index, Ramp) and not _contiguous(index) and _may_alternate(type):
+            return self.load_strided(buffer, index, mask)
+        return self.load_plainly(buffer, index, mask)
+
+    def load_strided(self, buffer: Buffer, index: Ramp, mask: Expr) -> Value:
+        """Every other element is a common stride, and takes two loads and a shuffle."""
+        lanes, result = (
+            index.type.lanes,
+            Var(self.fresh("strided"), True, type=_in_memory(buffer, index)),
+        )
+        self.allocate(result, literal(result.type, [0]))
+        with self.branch("alternate", partial(self.evaluate, index.stride.equals(2)), False):
+            wide, wanted = result.type._replace(lanes=2 * lanes), self.mask(mask, result.type)
+            order = (lanes if n % 2 else n // 2 for n in range(2 * lanes))
+            evens = self.pick(wanted, order, literal(wanted.type, [False]))
+            both = self.load_masked(wide, self.address(buffer, index.base, TRUE, "")[0], evens)
+            self.write(result, self.pick(both, range(0, 2 * lanes, 2)))
+        with self.branch("apart", partial(self.evaluate, index.stride.differs(2)), False):
+            self.write(result, self.load_plainly(buffer, index, mask))
+        return self._evaluate(result)
+
+    def load_masked(self, type: Type, address: str, mask: Value, scattered: bool = False) -> Value:
+        function = _masked("gather" if scattered else "load", type, scattered)
+        arguments = address, f"i32 {type.dtype.itemsize}", mask, literal(type, [0])
+        return Value(type, self.call(type_name(type), function, *arguments))
+
+    def load_plainly(self, buffer: Buffer, index: Expr, mask: Expr) -> Value:
+        type = _in_memory(buffer, index)
         if mask == TRUE and type.lanes > 1 and not _contiguous(index):
             # Plain loads beat the gather instruction, when their indices come from plain loads too.
             return self.joined(
@@ -285,12 +313,7 @@ class _Function(Instructions):
             )
         real, (address, scattered) = parts(type), self.address(buffer, index, mask, "@absent")
         if scattered or (mask != TRUE and type.lanes > 1):
-            function = _masked("gather" if scattered else "load", real, scattered)
-            alignment, rest = (
-                f"i32 {real.dtype.itemsize}",
-                (self.mask(mask, type), literal(real, [0])),
-            )
-            loaded = self.call(type_name(real), function, address, alignment, *rest)
+            loaded = self.load_masked(real, address, self.mask(mask, type), scattered).name
         else:
             loaded = self.emit(f"load {type_name(real)}, {address}, align {real.dtype.itemsize}")
         return self.cast(Value(type, loaded), buffer.dtype)
@@ -375,6 +398,11 @@ class _Function(Instructions):
 
 def _contiguous(index: Expr) -> bool:
     return isinstance(index, Ramp) and index.stride == ONE
+
+
+def _may_alternate(type: Type) -> bool:
+    """Processors with vectors this long have masked loads for such elements."""
+    return type.lanes >= (8 if type.dtype.itemsize == 4 else 16) and type.dtype.kind == "f"
 
 
 def _in_memory(buffer: Buffer, index: Expr) -> Type:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from ..kernel.nodes import ONE, Block, Const, Define, Expr, Load, Op, Ramp, is_stable
 from .instructions import Instructions, Value
 
-_LEAST_COLUMNS = 2
+_LEAST_COLUMNS = 4
 
 
 def neighbouring_loads(block: Block) -> dict[str, list[Define]]:

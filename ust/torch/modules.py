@@ -18,12 +18,16 @@ from torch import nn
 
 from . import operators
 from .masks import Mask
-from .weights import SparseWeight, Weight
+from .uses import Part
+from .weights import SparseWeight, TracedWeight, Weight
 
 SUFFIX = "_values"
 # The key and the tensor that each weight was last saved as, so that tied ones share a tensor.
 _saved: weakref.WeakKeyDictionary[Weight, tuple[str, weakref.ref[torch.Tensor]]]
 _saved = weakref.WeakKeyDictionary()
+# Kept since they are slow to make, and apart from the modules so that no copy includes them.
+_last_shown: weakref.WeakKeyDictionary[nn.Module, dict[str, SparseWeight]]
+_last_shown = weakref.WeakKeyDictionary()
 
 
 class Held(NamedTuple):
@@ -134,7 +138,11 @@ class Injected(nn.Module):
 def _shown(name: str, module: Injected) -> Any:
     if name not in module._sparse_weights:
         raise AttributeError(name)  # which leads on to the module's parameters
-    return module._sparse_weights[name].weight.over(getattr(module, name + SUFFIX))
+    weight, values = module._sparse_weights[name].weight, getattr(module, name + SUFFIX)
+    if torch.compiler.is_compiling():
+        return TracedWeight(weight.layout, values, Part(0, weight.layout.shape[0]))
+    shown = _last_shown.setdefault(module, {})[name] = weight.over(values)
+    return shown
 
 
 def _linear_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
@@ -192,6 +200,7 @@ def _rename(module: nn.Module, old: str, new: str, parameter: nn.Parameter) -> N
 
 
 def _hold(module: nn.Module, weights: dict[str, Held]) -> None:
+    _last_shown.pop(module, None)
     own: Any = type(module)
     base = own.__bases__[1] if own.__bases__[0] is Injected else own
     vars(module)["_sparse_weights"] = weights

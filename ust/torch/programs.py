@@ -6,13 +6,13 @@ Programs take the address of the values in each call, so they read the parameter
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from operator import mul
 from typing import TypeAlias
 
 import torch
 from torch.nn import functional
 
 from ust.planner import layers, memory
+from ust.planner.convolutions import Geometry, over_patches
 from ust.planner.problem import NO_HINTS
 
 from ..interop.threads import follow_torch
@@ -53,18 +53,21 @@ def conv2d(
     layout: Layout, x: torch.Tensor, values: torch.Tensor, bias: torch.Tensor | None, window: Window
 ) -> torch.Tensor:
     """Of a batch of images, in the type of `x`."""
-    if not (x.is_cpu and values.is_cpu and len(layout.slots.parts) == 1):
-        return by_patches(layout, x, window, lambda rows: linear(layout, rows, values, bias, False))
-    margins = window.margins(layout.shape[2:])
-    x = (functional.pad(x, margins) if any(margins) else x).contiguous()
-    key = x.shape[1:], x.dtype, values.shape, values.dtype, window, _described(bias)
-    if (bound := layout.programs.get(key)) is None:
-        _check(layout, x.shape[1:2], x, values, bias, *layout.shape[:2])
+    shape = x.shape
+    key = shape[1:], x.dtype, values.shape, values.dtype, window, _described(bias)
+    bound = layout.programs.get(key)
+    if bound is None or not (x.is_cpu and values.is_cpu):
+        _check(layout, shape[1:2], x, values, bias, *layout.shape[:2])
+        if not x.is_cpu or len(layout.slots.parts) > 1:
+            return by_patches(layout, x, window, lambda at: linear(layout, at, values, bias, False))
         bound = _remember(layout, key, _over_patches(layout, x, values, bias, window))
-    values, out = values.contiguous(), x.new_empty((len(x), *bound[0]))
+    x, values, out = x.contiguous(), values.contiguous(), x.new_empty((shape[0], *bound[0]))
     address = 0 if bias is None else (bias := bias.contiguous()).data_ptr()
-    for n in range(len(x)):
-        image, result = (each.data_ptr() + n * each.stride(0) * each.itemsize for each in (x, out))
+    for n in range(shape[0]):
+        image, result = (
+            x.data_ptr() + n * x.nbytes // shape[0],
+            out.data_ptr() + n * out.nbytes // shape[0],
+        )
         bound[1](values.data_ptr(), image, address, result)
     return out
 
@@ -169,16 +172,13 @@ def _layer(
 def _over_patches(
     layout: Layout, x: torch.Tensor, values: torch.Tensor, bias: torch.Tensor | None, window: Window
 ) -> Bound:
-    """For an image that has its margins."""
     channels, *kernel = layout.shape[1:]
-    places = window.places(kernel, x.shape[2:])
-    if min(places) < 1:
-        raise RuntimeError(
-            f"a padded image of shape {tuple(x.shape[1:])} is smaller than the kernel's reach"
-        )
-    plane, *pixel = memory.layout(x.shape[1:], as_dtype(x.dtype), range(3)).strides
-    strides = plane, *map(mul, window.dilation, pixel), *map(mul, window.stride, pixel)
-    patches = memory.without_data((channels, *kernel, *places), as_dtype(x.dtype), strides)
-    return (layout.rows, *places), layers.over_patches(
-        _layer(layout, x, values, bias, False), patches
+    left, right, top, bottom = window.margins(kernel)
+    padded = x.shape[2] + top + bottom, x.shape[3] + left + right
+    if min(places := window.places(kernel, padded)) < 1:
+        raise RuntimeError(f"a padded image of shape {padded} is smaller than the kernel's reach")
+    margins = (top, bottom), (left, right)
+    geometry = Geometry(
+        channels, x.shape[2:], margins, kernel, window.stride, window.dilation, places
     )
+    return (layout.rows, *places), over_patches(_layer(layout, x, values, bias, False), geometry)

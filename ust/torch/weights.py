@@ -32,14 +32,12 @@ class Weight:
     def __reduce__(self) -> tuple[Any, ...]:
         return Weight, (self.layout,)
 
-    def over(self, values: torch.Tensor) -> Any:
+    def over(self, values: torch.Tensor) -> SparseWeight:
         """The weight as a tensor: the same one, for as long as somebody keeps it."""
-        whole = Part(0, self.layout.shape[0])
-        if torch.compiler.is_compiling():
-            return TracedWeight(self.layout, values, whole)
         shown = self._shown()
         if shown is None or shown.stored is not values or shown.kind != _kind(values):
-            shown = SparseWeight(self, values, torch.empty(self.layout.shape, device="meta"), whole)
+            like = torch.empty(self.layout.shape, device="meta")
+            shown = SparseWeight(self, values, like, Part(0, len(like)))
             shown._is_param = isinstance(values, torch.nn.Parameter)
             self._shown = weakref.ref(shown)
         return shown

@@ -1,0 +1,204 @@
+"""A convolution as a pruned layer whose tokens are the patches of an image.
+
+The patches are an overlapping view of the padded image. A band of them is copied, which makes it a
+matrix whose rows are the weight's columns, just before the product reads it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from operator import mul
+from typing import Any, NamedTuple, NoReturn
+
+from ust.codegen.cpu import launch
+from ust.codegen.expression import Access, Assignment, Literal
+from ust.codegen.schedule import Loop, Schedule, Step
+from ust.codegen.stages import Place, Stage
+from ust.codegen.target import host
+from ust.formats.axes import Dimension, as_quotient
+from ust.formats.dtypes import Array
+
+from . import cpu_schedules, dense_schedules, memory
+from .cpu_program import CpuProgram
+from .layers import BAND, INPUT, INPUTS, OUTPUT, TOKEN, Layer, Run, dense_storages
+from .problem import Problem
+from .program import SCRATCH
+from .splits import Split
+from .strategy import choose
+from .threads import get_num_threads, is_brief
+from .tiling import Tiler
+
+_BAND, _PADDED = Dimension("b"), "padded"
+
+
+ORDER=['']
+
+class Geometry(NamedTuple):
+    """Each pair is for the height and the width."""
+
+    channels: int
+    image: Sequence[int]
+    margins: Sequence[tuple[int, int]]  # before and after
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    dilation: Sequence[int]
+    places: Sequence[int]  # of the kernel, and so the size of the result
+
+
+def over_patches(layer: Layer, geometry: Geometry) -> Run:
+    """For one image."""
+    sizes = [size + sum(margins) for size, margins in zip(geometry.image, geometry.margins)]
+    pads = any(map(any, geometry.margins))
+    padded = memory.layout(
+        (geometry.channels, *sizes), layer.compute if pads else layer.dtype, range(3)
+    )
+    plane, *pixel = padded.strides
+    patches = memory.without_data(
+        (geometry.channels, *geometry.kernel, *geometry.places),
+        padded.dtype,
+        (plane, *map(mul, geometry.dilation, pixel), *map(mul, geometry.stride, pixel)),
+    )
+    groups = list(_groups(layer, patches, _PADDED if pads else "x"))
+    stages = [stage for group in groups for stage in group.stages()]
+    start = max(group.scratch_bytes for group in groups)
+    stages = [*(_padding(layer, geometry, padded, groups[0].count > 1) if pads else ()), *stages]
+    places = {_PADDED: Place(SCRATCH, start // padded.itemsize)}
+    brief = is_brief(sum(group.product.work for group in groups))
+    native = launch.prepare([_moved(stage, places) for stage in stages], [SCRATCH, *INPUTS], brief)
+    nbytes = start + pads * memory.span(padded)
+    return lambda *addresses: native(memory.scratch(nbytes), *addresses)
+
+
+def _padding(layer: Layer, geometry: Geometry, padded: Array, by_rows: bool) -> Iterator[Stage]:
+    """Threads divide the image as the bands will, since memory that changes cores is slow."""
+    image = memory.layout((geometry.channels, *geometry.image), layer.dtype, range(3))
+    inside = memory.without_data(image.shape, padded.dtype, padded.strides)
+    indices, ((top, _), (left, _)) = tuple(map(Dimension, "cyx")), geometry.margins
+    clear = Assignment(Access(_PADDED, indices), Literal(0), layer.compute)
+    copy = Assignment(Access(_PADDED, indices), Access("x", indices), layer.compute)
+    split, corner = Split(indices[by_rows]), Place(_PADDED, top * padded.shape[2] + left)
+    yield from _stages(_program(Problem(clear, dense_storages(padded=padded)), split), {})
+    copying = _program(Problem(copy, dense_storages(padded=inside, x=image)), split)
+    yield from _stages(copying, {_PADDED: corner})
+
+
+def _groups(layer: Layer, patches: Array, source: str) -> Iterator["_Bands"]:
+    height, width = patches.shape[-2:]
+    rows = min(range(1, max(1, BAND // width) + 1), key=lambda n: _band_cost(n, height, width))
+    whole, rest = divmod(height, rows)
+    # A level that walks its parents together cannot be tiled.
+    interleaves = any(level.interleaves for level in layer.weight.format.levels)
+    if whole >= get_num_threads() and not interleaves:
+        yield _Bands(layer, patches, source, 0, rows, whole)
+    else:
+        yield from (_Bands(layer, patches, source, n * rows, rows, 1) for n in range(whole))
+    if rest:
+        yield _Bands(layer, patches, source, whole * rows, rest, 1)
+
+
+def _band_cost(rows: int, height: int, width: int) -> int:
+    """In vectors. Each walk along the weight costs about as much as two more."""
+    lanes, (whole, rest) = BAND // 8, divmod(height, rows)
+    counts = [rows] * whole + [rest] * bool(rest)
+    return sum(-(-count * width // lanes) + 2 for count in counts) + bool(rest)
+
+
+class _Bands:
+    """Equal bands of rows, from the `first`. Threads take one at a time, or share the only one."""
+
+    def __init__(
+        self, layer: Layer, patches: Array, source: str, first: int, rows: int, count: int
+    ) -> None:
+        channels, tall, wide, height, width = patches.shape
+        (outputs, inputs), pixels, dtype = layer.weight.shape, rows * width, layer.compute
+        size, down, lanes = layer.dtype.itemsize, patches.strides[-2], host().lanes(dtype)
+        self.count, self.scratch_bytes = count, 0
+        self.places = {name: Place(name) for name in INPUTS}
+        self.places |= {
+            "x": Place(source, first * down // patches.itemsize),
+            "out": Place("out", first * width),
+        }
+        matrix = memory.padded_layout((inputs, pixels), dtype, [0, 1], lanes)
+        (row, element), self.band_bytes = matrix.strides, memory.span(matrix)
+
+        # Both nests use one buffer and its strides. The product's three axes are the copy's first
+        # three, of which two run on through all the taps and all the pixels.
+        b, c, r, s, y, x = _BAND, *map(Dimension, "crsyx")
+        strides = 0, row, element, tall * wide * row, wide * row, width * element
+        copied = memory.without_data((count, wide, width, channels, tall, rows), dtype, strides)
+        image = memory.without_data(
+            (count, channels, tall, wide, rows, width),
+            patches.dtype,
+            (rows * down, *patches.strides),
+        )
+        copy = Assignment(
+            Access("band", (b, s, x, c, r, y)), Access("x", (b, c, r, s, y, x)), dtype
+        )
+        self.copy = Problem(copy, dense_storages(band=copied, x=image))
+        along = Loop(x, dense_schedules.Tiler(self.copy, host()).tiles([1], lanes))
+        def taps(index, n): return Loop(index, tuple(dict.fromkeys([Step(n), Step()])), extent=n)
+        self.copying = tuple(eval(ORDER[0]))
+
+        band = memory.without_data((count, inputs, pixels), dtype, strides[:3])
+        out = memory.without_data(
+            (count, outputs, pixels), layer.dtype, (pixels * size, height * width * size, size)
+        )
+        accesses = Access("band", (b, INPUT, TOKEN)), Access("out", (b, OUTPUT, TOKEN))
+        tile = min(-(-pixels // lanes), layer.hints.tile or BAND)
+        layer = replace(layer, hints=layer.hints._replace(tile=tile))
+        self.product = layer.problem(*accesses, {"band": band, "out": out})
+
+    def stages(self) -> Iterator[Stage]:
+        if self.count > 1:
+            tiler = Tiler({_BAND: 1}, host(), _nothing_to_hoist)
+            tiler.workspaces["band"] = self.band_bytes
+            tiler.add(self.copy, Schedule(self.copying), "a band of patches is copied")
+            tiler.expand(self.product)
+            for name, nbytes in tiler.workspaces.items():
+                self._reserve(name, nbytes * tiler.threads)
+            yield tiler.steps(self.places)[0].stage
+            return
+        # If the weight's root runs along the channels, each thread sums over those that it copied.
+        root, is_full = self.product.axes[0], self.product.sparse.format.levels[0].full
+        sums = is_full and as_quotient(root)[0] == INPUT
+        split = Split(Dimension("c"))
+        strategy = replace(choose(self.copy, host()), split=split, schedule=Schedule(self.copying, split.windows))
+        copy = CpuProgram(self.copy, strategy, list(self.copy.types))
+        product = _program(self.product, Split(root, private=True) if sums else None)
+        self.scratch_bytes = product.scratch_bytes
+        self._reserve("band", self.band_bytes)
+        yield from (*_stages(copy, self.places), *_stages(product, self.places))
+
+    def _reserve(self, name: str, nbytes: int) -> None:
+        itemsize = self.product.assignment.dtype.itemsize
+        self.places[name] = Place(SCRATCH, self.scratch_bytes // itemsize)
+        self.scratch_bytes += nbytes
+
+
+def _program(problem: Problem, split: Split | None = None) -> CpuProgram:
+    """Its operands are laid out as it wants them, so it packs nothing."""
+    strategy = choose(problem, host())
+    if split is not None:
+        schedule = cpu_schedules.schedule(problem, strategy.vector, split, host())
+        divided = replace(strategy, schedule=schedule, split=split, reason=split.reason)
+        strategy = choose(problem, host(), divided)
+    return CpuProgram(problem, replace(strategy, packed={}), list(problem.types))
+
+
+def _stages(program: CpuProgram, places: Mapping[str, Place]) -> list[Stage]:
+    return [_moved(step.stage, places) for step in program.steps]
+
+
+def _moved(stage: Stage, places: Mapping[str, Place]) -> Stage:
+    """A stage for which some inputs start at these places."""
+
+    def moved(place: Any) -> Any:
+        if isinstance(place, list):
+            return list(map(moved, place))
+        start = places.get(place.memory) if isinstance(place.memory, str) else None
+        return place if start is None else Place(start.memory, start.offset + place.offset)
+
+    return stage._replace(buffers={name: moved(place) for name, place in stage.buffers.items()})
+
+
+def _nothing_to_hoist(*_: object) -> NoReturn:
+    raise AssertionError("the only dense factor is the band's own")
