@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from ust.formats.dtypes import DType
+from ust.formats.dtypes import Array, DType
 from ust.formats.format import TensorFormat, as_format
 
 from .problem import NO_HINTS, Hints
 
 _NEAR_PANEL, _FAR_PANEL = 2**15, 2**19  # bytes of the dense operand: in L1, and in L2
+_LONGEST_SIDE = 8  # of a block
 
 
 class Candidate(NamedTuple):
@@ -50,6 +51,31 @@ def candidates(shape: tuple[int, ...], dtype: DType, columns: int) -> Iterator[C
             panel = 1 << (nbytes // min(64 * tile, columns * dtype.itemsize)).bit_length() - 1
             for height in (1, 4) if panel < shape[1] else ():
                 yield Candidate(TensorFormat(layout(height, panel=panel)), hints)
+
+
+def layer_candidates(kept: Array, on_gpu: bool) -> Iterator[Candidate]:
+    """For a pruned layer, whose one copy serves any number of tokens. None of them has fill."""
+    columns = kept.shape[1]
+    layout, height, width = partial(_layout, columns), _block_side(kept), _block_side(kept.T)
+    found = [layout(), "bitmap", layout(height, width), layout(height, width, by_columns=True)]
+    if not on_gpu:
+        found += (layout(min(height, 2), panel=panel) for panel in (128, 256) if panel < columns)
+    elif columns % 4 == 0 and (kept.reshape(-1, 4).sum(1, dtype="uint8") == 2).all():
+        found += ["csr", "structured(2, 4)"]
+    else:
+        found += ["csr"]
+    yield from dict.fromkeys(Candidate(TensorFormat(text)) for text in found)
+
+
+def _block_side(kept: Array) -> int:
+    """The most neighbouring rows that always have the same pattern."""
+    side = 1
+    while side < _LONGEST_SIDE and len(kept) % (2 * side) == 0:
+        firsts, seconds = kept[:: 2 * side], kept[side :: 2 * side]
+        if (firsts[:1] != seconds[:1]).any() or (firsts != seconds).any():
+            break
+        side *= 2
+    return side
 
 
 def _layout(

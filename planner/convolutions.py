@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ust.codegen.cpu import launch
 from ust.codegen.expression import Access, Assignment, Literal
-from ust.codegen.schedule import Loop, Schedule, Step
+from ust.codegen.schedule import Loop, Schedule
 from ust.codegen.stages import Place, Stage
 from ust.codegen.target import host
 from ust.formats.axes import Dimension, as_quotient
@@ -29,8 +29,6 @@ from .tiling import Tiler
 
 _BAND, _PADDED = Dimension("b"), "padded"
 
-
-ORDER=['']
 
 class Geometry(NamedTuple):
     """Each pair is for the height and the width."""
@@ -135,8 +133,8 @@ class _Bands:
         )
         self.copy = Problem(copy, dense_storages(band=copied, x=image))
         along = Loop(x, dense_schedules.Tiler(self.copy, host()).tiles([1], lanes))
-        def taps(index, n): return Loop(index, tuple(dict.fromkeys([Step(n), Step()])), extent=n)
-        self.copying = tuple(eval(ORDER[0]))
+        # Rows and kernels are short, so it takes the channels to make an inner loop.
+        self.copying = Schedule((Loop(b), Loop(y), along, Loop(r), Loop(s), Loop(c)))
 
         band = memory.without_data((count, inputs, pixels), dtype, strides[:3])
         out = memory.without_data(
@@ -151,7 +149,7 @@ class _Bands:
         if self.count > 1:
             tiler = Tiler({_BAND: 1}, host(), _nothing_to_hoist)
             tiler.workspaces["band"] = self.band_bytes
-            tiler.add(self.copy, Schedule(self.copying), "a band of patches is copied")
+            tiler.add(self.copy, self.copying, "a band of patches is copied")
             tiler.expand(self.product)
             for name, nbytes in tiler.workspaces.items():
                 self._reserve(name, nbytes * tiler.threads)
@@ -160,9 +158,7 @@ class _Bands:
         # If the weight's root runs along the channels, each thread sums over those that it copied.
         root, is_full = self.product.axes[0], self.product.sparse.format.levels[0].full
         sums = is_full and as_quotient(root)[0] == INPUT
-        split = Split(Dimension("c"))
-        strategy = replace(choose(self.copy, host()), split=split, schedule=Schedule(self.copying, split.windows))
-        copy = CpuProgram(self.copy, strategy, list(self.copy.types))
+        copy = _program(self.copy, Split(Dimension("c")), self.copying)
         product = _program(self.product, Split(root, private=True) if sums else None)
         self.scratch_bytes = product.scratch_bytes
         self._reserve("band", self.band_bytes)
@@ -174,11 +170,12 @@ class _Bands:
         self.scratch_bytes += nbytes
 
 
-def _program(problem: Problem, split: Split | None = None) -> CpuProgram:
+def _program(problem: Problem, split: Split | None, loops: Schedule | None = None) -> CpuProgram:
     """Its operands are laid out as it wants them, so it packs nothing."""
     strategy = choose(problem, host())
     if split is not None:
-        schedule = cpu_schedules.schedule(problem, strategy.vector, split, host())
+        loops = loops or cpu_schedules.schedule(problem, strategy.vector, split, host())
+        schedule = replace(loops, windows=split.windows)
         divided = replace(strategy, schedule=schedule, split=split, reason=split.reason)
         strategy = choose(problem, host(), divided)
     return CpuProgram(problem, replace(strategy, packed={}), list(problem.types))

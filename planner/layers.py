@@ -6,7 +6,7 @@ program takes the addresses of the weight's values, the input, the bias and the 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TypeAlias
 
 import numpy as np
@@ -56,7 +56,9 @@ class Layer:
             value = Apply("add", (value, Access("bias", (OUTPUT,))))
             layouts = layouts | {"bias": memory.layout(self.weight.shape[:1], self.bias, [0])}
         storages = {"weight": self.weight} | dense_storages(**layouts)
-        return Problem(Assignment(out, value, self.compute), storages, self.hints)
+        # No branch predictor learns the rows of a whole model.
+        hints = self.hints._replace(masked_tail=True)
+        return Problem(Assignment(out, value, self.compute), storages, hints)
 
 
 def dense_storages(**layouts: Array) -> dict[str, Storage]:
@@ -75,8 +77,7 @@ class OverTokens:
 
     def bind(self, tokens: int) -> Run:
         if tokens <= BAND:
-            program, limit = self._program(tokens), np.array(tokens, INT64)
-            return lambda *addresses: program(limit, *addresses)
+            return partial(self._program(tokens), np.array(tokens, INT64))
         whole, rest = divmod(tokens, BAND)
         bands = [self.bind(BAND)] * whole + [self.bind(count) for count in [rest] if count]
         written, read = (BAND * n * self._layer.dtype.itemsize for n in self._layer.weight.shape)

@@ -13,8 +13,7 @@ from torch.nn import functional
 
 from ust.codegen import cache
 from ust.codegen.target import host
-from ust.planner.candidates import Candidate
-from ust.planner.layer_formats import layer_candidates
+from ust.planner.candidates import Candidate, layer_candidates
 from ust.planner.threads import get_num_threads
 
 from ..timing import take_turn

@@ -147,8 +147,10 @@ def _shown(name: str, module: Injected) -> Any:
 
 def _linear_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     """`nn.Linear.forward`, less the few microseconds that it takes to come through `weight`."""
-    layout = self._sparse_weights["weight"].weight.layout
-    return operators.linear(layout, input, self.weight_values, self.bias, layout.flipped)
+    layout, found = self._sparse_weights["weight"].weight.layout, self._parameters
+    values = found["weight_values"] if "weight_values" in found else self.weight_values  # noqa: SIM401
+    bias = found["bias"] if "bias" in found else self.bias  # noqa: SIM401
+    return operators.linear(layout, input, values, bias, layout.flipped)
 
 
 @cache
