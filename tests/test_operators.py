@@ -261,6 +261,13 @@ def test_code_calls_only_the_c_library(target):
     assert [name for name in called if not hasattr(ctypes.CDLL(None), name)] == []
 
 
+def test_an_input_named_twice_does_not_displace_other_memory():
+    kernel, memory = mapping([lambda x: x + 1], [np.arange(3.0)], 1)
+    stage = Stage(kernel, {"in0": Place("x"), "out0": Place(memory["out0"])}, {})
+    launch.prepare([stage], ["x", "x"], brief=True)(memory["in0"], memory["in0"])
+    assert memory["out0"].tolist() == [1, 2, 3]
+
+
 def test_zeros_of_either_sign_are_different_constants():
     real = np.dtype("float32")
     assert constant(0.0, real) != constant(-0.0, real)

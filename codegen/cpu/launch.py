@@ -39,7 +39,7 @@ def prepare(stages: Sequence[Stage], inputs: Sequence[str], brief: bool) -> Call
             return numbers[memory]
         if id(memory) not in numbers:
             fixed.append(memory)
-            numbers[id(memory)] = -1 - len(numbers)
+            numbers[id(memory)] = -len(inputs) - len(fixed)
         return numbers[id(memory)]
 
     compiled = [_compiled(stage.kernel) for stage in stages]
