@@ -3,6 +3,7 @@
 import copy
 import pickle
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -64,6 +65,7 @@ OPERATIONS = {
     "batch": (lambda a, x: a @ x, (2, 4, 3)),
     "numpy factor": (lambda a: a @ OTHER,),
     "scaled": (lambda a, x, s: ust.matmul(a, x, alpha=s), (4,), ()),
+    "sum of formats": (lambda a: ust.matmul(a, a, format="dia + csr"),),
     "epilog": (lambda a, x: ust.matmul(a, x, epilog=ust.tanh), (4, 2)),
     "sparse product": (lambda a: a @ a @ B,),
     "sampled": (lambda a, u, v: ust.einsum("ij,ik,jk->ij", a, u, v), (4, 3), (4, 3)),
@@ -256,6 +258,21 @@ def test_gradients_are_never_dropped_silently():
     assert not tensor.detach().requires_grad and not (tensor > 1).requires_grad
     with pytest.raises(ValueError, match="gradient"):
         ust.matmul(tensor, x, out=np.ones(4))
+
+
+def test_forward_mode_is_refused():
+    forward, x = torch.autograd.forward_ad, leaf(4).detach()
+    with forward.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        B @ forward.make_dual(x, x)
+
+
+def test_backward_frees_what_it_needed():
+    hidden = ust.tanh(ust.asarray(MASK, "csr").with_values(leaf(7)))
+    memory, loss = weakref.ref(hidden._view.storage.val), (hidden @ leaf(4)).sum()
+    del hidden
+    assert memory() is not None
+    loss.backward()
+    assert memory() is None
 
 
 def test_a_custom_reducer_is_refused():

@@ -3,6 +3,7 @@
 import gc
 import pickle
 import weakref
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -107,6 +108,19 @@ def test_old_values_are_not_kept():
         assert pattern() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("format", ["csr", "dia + csr"])
+def test_values_on_a_gpu(gpu, format):
+    cupy = import_module("cupy")
+    tensor = ust.asarray(DENSE, format).to("cuda")
+    values = 2 * tensor.values()
+    other = tensor.with_values(values)
+    values *= 2
+    assert_same(other @ cupy.asarray(X), 4 * DENSE @ X)
+    assert_same(other.T.to_numpy(), 4 * DENSE.T)
+    with pytest.raises(ValueError, match="one device"):
+        tensor.with_values(np.ones(tensor.nse))
 
 
 def test_bad_values():

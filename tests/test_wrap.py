@@ -166,6 +166,14 @@ def test_edge_weights_are_trainable(name):
     )
 
 
+def test_a_compiled_layer():
+    x, layer = X.clone().requires_grad_(), layer_of("gcn")
+    compiled = torch.compile(layer, backend="aot_eager")
+    found, names = output_and_gradients(lambda: compiled(x, wrap(MATRIX)), x)
+    assert_close(found, output_and_gradients(lambda: layer(x, DENSE.to_sparse_csr()), x)[0])
+    assert ran_on_ust(names)
+
+
 def test_normalising_again_finds_the_same_pattern_and_frees_it():
     normalise = pytest.importorskip("torch_geometric.nn.conv.gcn_conv").gcn_norm
     wrapped = wrap(MATRIX)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from ust.codegen.cuda.launch import cupy
 from ust.formats.devices import Device, device_name
@@ -41,6 +42,8 @@ def check_gradient(tensor: torch.Tensor) -> None:
             "the tensor requires a gradient, which this call does not record; "
             "pass `tensor.detach()`, or call under `torch.no_grad()`"
         )
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError("ust has no forward mode; use `torch.autograd.functional.jvp`")
 
 
 def parallel_for() -> int:
