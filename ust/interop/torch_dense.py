@@ -63,7 +63,8 @@ def as_numpy(dtype: torch.dtype) -> DType:
 def _byte_strides(tensor: torch.Tensor) -> tuple[int, ...]:
     if tensor.numel() and not tensor.data_ptr():
         raise TypeError(f"a {type(tensor).__name__} without memory of its own cannot be read")
-    return tuple(stride * tensor.element_size() for stride in tensor.stride())
+    size = tensor.element_size()
+    return tuple([stride * size for stride in tensor.stride()])
 
 
 class _Memory:
@@ -107,7 +108,8 @@ class Torch:
     def adopt(self, array: Array) -> torch.Tensor:
         if is_bfloat16(array.dtype):
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array.view(array.dtype.name))
+        plain = as_numpy(torch_type(array.dtype))  # NumPy has two equal types for some integers
+        return torch.from_numpy(array.view(plain))
 
     def allocator(self, layout: Array) -> Callable[[], torch.Tensor]:
         place = torch.device(device_name(self.device))
