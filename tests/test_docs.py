@@ -7,7 +7,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/formats.md", "docs/operations.md", "docs/tensors.md", "docs/tuning.md"]
+PAGES = [
+    "docs/gradients.md",
+    "README.md",
+    "docs/formats.md",
+    "docs/operations.md",
+    "docs/tensors.md",
+    "docs/tuning.md",
+]
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)

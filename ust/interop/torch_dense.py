@@ -42,7 +42,7 @@ def check_gradient(tensor: torch.Tensor) -> None:
             "the tensor requires a gradient, which this call does not record; "
             "pass `tensor.detach()`, or call under `torch.no_grad()`"
         )
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         raise NotImplementedError("ust has no forward mode; use `torch.autograd.functional.jvp`")
 
 

@@ -37,7 +37,7 @@ def _eager(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> T:
         if not disabled and "torch._dynamo" in sys.modules:
-            disabled.append(torch.compiler.disable(function))
+            disabled.append(torch.compiler.disable(function))  # type: ignore[no-untyped-call]
         return (disabled[0] if disabled else function)(*arguments, **options)
 
     return call
