@@ -116,8 +116,15 @@ def cases(variant: Variant, entries: int, works: str) -> Iterator[tuple[str, dic
             if variant.interface == "plan":
                 ours.matmul = partial(ust.plan, ust.matmul)
                 ours.matmul = function(operand, ours)
+            if variant.layout == "coo" and re.search("listed|new rows|mask", work):
+                function = partial(through_csr, function)
             calls = partial(function, matrix, theirs), partial(own, operand, ours)
             yield work, dict(zip(("peer", "ust"), calls))
+
+
+def through_csr(function, matrix: coo_array, others):
+    """SciPy's COO takes quadratic time over an index array, so its users convert first."""
+    return function(matrix.tocsr(), others)
 
 
 @click.command()
