@@ -60,6 +60,11 @@ class Appender(ABC):
         self, step: Append, storages: Mapping[str, Storage], entries: int = _NARROW
     ) -> None:
         self.step, self.format = step, step.format
+        # What a wider appender needs of the dense operands. Each call brings the sparse ones.
+        self._layouts: dict[str, Any] = {
+            name: memory.without_values(each) if each.format.is_strided else None
+            for name, each in storages.items()
+        }
         widths = (8 * a.itemsize for each in storages.values() for a in each.arrays[:-1])
         self.type = result_type(self.format, step.shape, step.dtype, entries, max([32, *widths]))
         typing = Typing(tuple((name, each.type) for name, each in storages.items()), step.followers)
@@ -109,7 +114,7 @@ class Appender(ABC):
 
     @abstractmethod
     def __call__(self, storages: Mapping[str, Storage], arrays: Sequence[Any]) -> Storage:
-        """`arrays` are those of the storages, in order."""
+        """`storages` are the sparse operands, and `arrays` those of all operands, in order."""
 
     def _allocate(self, total: int, module: Any) -> list[Array]:
         columns = [module.empty(total, dtype) for dtype in self.crd_types]
@@ -246,7 +251,7 @@ class CpuAppender(Appender):
             what = f"a result of at least {total:,} entries"
             raise memory.refusal(nbytes, what, _REMEDY)
         if total > _NARROW and self.pos_type != INT64:
-            return CpuAppender(self.step, storages, total)(storages, arrays)
+            return CpuAppender(self.step, {**self._layouts, **storages}, total)(storages, arrays)
         columns = self._allocate(total, np)
         self._collect(scratch, windows, log, pos, *columns)
         if any(end > limit for end, limit in ends):
@@ -287,7 +292,7 @@ class GpuAppender(Appender):
         stops = room[:, 0].cumsum()
         total = int(stops[-1])
         if total > _NARROW and self.pos_type != INT64:
-            return GpuAppender(self.step, storages, total)(storages, arrays)
+            return GpuAppender(self.step, {**self._layouts, **storages}, total)(storages, arrays)
         room[:, 0], room[:, 1] = stops - room[:, 0], stops
         run(columns := self._allocate(total, cupy))
         return self._result(pos, columns)

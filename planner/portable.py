@@ -75,7 +75,7 @@ def stand_in(storage: Storage) -> Storage | None:
 
 def planned(problem: Problem, inputs: Sequence[str], passing: bool) -> Portable | None:
     """`problem` is about a stand-in. A `passing` tensor will not be used again."""
-    if problem.work > _MOST_WORK:
+    if problem.work > _MOST_WORK * (8 if passing else 1):
         return None
     strategy = choose(problem, host())
     program = _Program(problem, strategy, inputs)

@@ -133,7 +133,7 @@ def test_diagonals_of_three_axes():
     check(np.diagonal(ust.asarray(CUBE, "csf"), -1, 2, 1), CUBE.diagonal(-1, 2, 1))
 
 
-@pytest.mark.parametrize("format", ["csr", "csc", "scrambled", "bsr(2, 2)"])
+@pytest.mark.parametrize("format", ["csr", "csc", "coo", "scrambled", "bsr(2, 2)"])
 @pytest.mark.parametrize("axis", [0, -1, None])
 def test_concatenate(format, axis):
     parts = [MATRIX, MATRIX[:0] if axis == 0 else MATRIX[:, :0], 2 * MATRIX.astype("f8"), -MATRIX]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ust.formats.devices import module_of
 from ust.formats.dtypes import DType, narrowest_index_type
 from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import Storage
-from ust.formats.validation import checked_shape
+from ust.formats.validation import checked_shape, whole_root
 from ust.planner.formula import Placement
 
 from . import calls, functions, selection
@@ -51,8 +51,13 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, format: Any = No
     dtype = reduce(library_for(given).promote, others, dtype) if others else dtype
     *starts, extent = accumulate((shape[axis] for shape in shapes), initial=0)
     shape = checked_shape((*shapes[0][:axis], extent, *shapes[0][axis + 1 :]))
-    if not wanted(*tensors) and (layout := storages[0].format.canonical) in _SEGMENTED:
+    layout = None if wanted(*tensors) else storages[0].format.canonical
+    if layout is not None and layout in _SEGMENTED:
         result = _spliced([_in(each, layout) for each in tensors], axis, starts, shape, dtype)
+    elif layout is not None and not axis and layout == as_format("coo", len(shape)):
+        views = [_in(each, layout) for each in tensors]
+        lists = [view.storage for view in views]
+        result = Tensor(views[0].derive(lambda _: _chained(lists, starts, shape, dtype)))
     else:
         result = _sum([_moved(each, axis, at, shape, dtype) for each, at in zip(tensors, starts)])
     return result if format is None else functions.positive(result, format=format)
@@ -121,6 +126,21 @@ def _stacked(
         segment, start = after, stop
     shape = (count, width) if root == 0 else (width, count)
     return Storage(storages[0].format.canonical, shape, ({}, {"pos": pos, "crd": crd}), val)
+
+
+def _chained(
+    lists: Sequence[Storage], starts: Sequence[int], shape: tuple[int, ...], dtype: DType
+) -> Storage:
+    """One list of coordinates after another, each with its first column shifted."""
+    module = module_of(lists[0].val)
+    val = module.concatenate([each.val for each in lists], dtype=dtype, casting="unsafe")
+    columns = module.empty((len(shape), len(val)), narrowest_index_type(0, max(shape), 32))
+    ends = pairwise(accumulate((len(each.val) for each in lists), initial=0))
+    for each, start, (low, high) in zip(lists, starts, ends):
+        for k, level in enumerate(each.indices):
+            _shift(level["crd"], 0 if k else start, columns[k, low:high])
+    levels = whole_root(columns[0]), *({"crd": column} for column in columns[1:])
+    return Storage(lists[0].format.canonical, shape, levels, val)
 
 
 def _shift(source: Any, by: int, target: Any) -> None:

@@ -39,6 +39,7 @@ from .structure import moving
 from .tensor import Tensor
 
 _SMALL_TABLE = 2**16
+_LISTED, _DENSE = as_format("coo", 1), as_format("dense", 1)
 
 
 def root_axis(x: Tensor) -> int | None:
@@ -126,14 +127,33 @@ def _renumbering(shape: tuple[int, ...], axis: int, dtype: DType, ordered: bool)
 
 
 def gather(x: Tensor, axes: Sequence[int], coordinates: Sequence[Array], dense: bool) -> Any:
-    """The parts at these points of some axes. The points' axis takes the place of the first."""
-    own = x._view.storage
-    count, extents = len(coordinates[0]), [own.shape[axis] for axis in axes]
+    """The parts at these points of some axes. The points' axis takes the place of the first.
+
+    A result is `dense` only if they are all of the axes.
+    """
+    view = x._view
+    own, count, first = view.storage, len(coordinates[0]), axes[0]
+    # In the order of the tensor's own levels, so that it need not be converted.
+    order = [own.format.dimensions.index(d) for d in own.format.axes if isinstance(d, Dimension)]
+    if len(axes) > 1 and len(order) == len(own.shape):
+        by_axis = dict(zip(axes, coordinates))
+        axes = sorted(axes, key=order.index)
+        coordinates = [by_axis[axis] for axis in axes]
+    extents = [own.shape[axis] for axis in axes]
     dtype = _index_type(max(extents))
     levels = ({}, *({"crd": np.ascontiguousarray(each, dtype)} for each in coordinates))
     points = Storage(_points_format(len(axes)), (count, *extents), levels, np.ones(count, bool))
-    formula = _gathering(len(own.shape), tuple(axes), own.val.dtype, dense)
-    return calls.evaluate(formula, {"A": x, "B": _beside(x, points)})
+    scatters = dense and not wanted(x)
+    format = (_LISTED if scatters else _DENSE) if dense else None
+    formula = _gathering(len(own.shape), tuple(axes), first, own.val.dtype, format)
+    result = calls.evaluate(formula, {"A": x, "B": _beside(x, points)})
+    if not scatters:
+        return result
+    found = result._view.storage  # a pattern that is used once is not worth a program
+    with view.library.working():
+        values = module_of(found.val).zeros(count, found.val.dtype)
+        values[found.indices[0]["crd"]] = found.val
+        return view.library.adopt(values)
 
 
 @lru_cache(maxsize=256)
@@ -148,15 +168,15 @@ def _points_format(ndim: int) -> TensorFormat:
 
 
 @lru_cache(maxsize=256)
-def _gathering(ndim: int, axes: tuple[int, ...], dtype: DType, dense: bool) -> Formula:
+def _gathering(ndim: int, axes: tuple[int, ...], first: int, dtype: DType, format: Any) -> Formula:
     """A sum over the one entry that each point has. A mask, unlike a product, changes no bits."""
     point, *indices = standard_dimensions(ndim + 1)
     taken = tuple(indices[axis] for axis in axes)
     source, points = Access("A", tuple(indices)), Access("B", (point, *taken))
     value = Reduce(masked(Apply("and", (Stored(points), Stored(source))), source), taken)
-    indices[axes[0]] = point
+    indices[first] = point
     kept = tuple(index for index in indices if index not in taken)
-    return Formula(value, kept, dtype, as_format("dense", len(kept)) if dense else None)
+    return Formula(value, kept, dtype, format)
 
 
 def _beside(x: Tensor, storage: Storage) -> Tensor:

@@ -43,6 +43,8 @@ from .tracing import describe
 
 Shape = tuple[int, ...]
 
+_, _COLUMNS = standard_dimensions(2)
+
 
 def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
     """With values of another type. A tensor keeps its format."""
@@ -179,6 +181,9 @@ def reshape(x: Any, shape: int | Sequence[int], order: str = "C", *, format: Any
         return as_native(x).reshape(shape)
     if not shape:
         return x.sum(dtype=x.dtype)
+    if x.ndim == 2 and x._view.storage.format.axes[0] == _COLUMNS and x.shape[0] <= 4 * x.nse:
+        # One counting sort, where the new coordinates would take several.
+        x = run(Call(elementwise.positive, (x,), format="csr"))
     formula, numbers = _reshaping(x.shape, shape, x.dtype, as_format(format, len(shape)))
     return calls.evaluate(formula, {"A": x, **numbers})
 

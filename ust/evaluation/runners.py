@@ -292,13 +292,19 @@ class _Append(Runner[steps.Append]):
         return step.assignment.output.operand, list(dict.fromkeys(names))
 
     def __call__(self, held: Named) -> Held:
-        storages = {name: _storage(held[name]) for name in self.reads}
-        arrays = [array for storage in storages.values() for array in storage.arrays]
+        storages, arrays = {}, []
+        for name in self.reads:
+            if isinstance(each := held[name], View):
+                storages[name] = each.storage
+                arrays += each.storage.arrays
+            else:
+                arrays.append(each)
         key = tuple([(array.dtype, array.strides) for array in arrays])
-        on_cpu = self.library.device is None
-        appender = self.programs.get(key, ()) or self.programs.add(
-            key, (), self._bind(storages, on_cpu)
-        )
+        if (appender := self.programs.get(key, ())) is None:
+            described = {name: _storage(held[name]) for name in self.reads}
+            appender = self.programs.add(
+                key, (), self._bind(described, self.library.device is None)
+            )
         return View.of(appender(storages, arrays), self.library, owned=True)
 
     def _bind(self, storages: Mapping[str, Storage], on_cpu: bool) -> Appender:
