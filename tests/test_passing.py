@@ -35,7 +35,7 @@ def test_the_kernel_agrees_with_validation_on_damaged_arrays(layout, mode, reque
         for _ in range(pick(rng, [0, 1, 1, 2]) * bool(matrix.nnz)):
             array = pick(rng, arrays)
             at = rng.integers(len(array))
-            array[at] = pick(rng, [array[at - 1], array[at - 1], array[at] + 1, 0, -1, 2**31 - 1])
+            array[at] = pick(rng, [array[at - 1], array[at - 1], array[at] ^ 1, 0, -1, 2**31 - 1])
         seen.add(expected := outcome(matrix, validated))
         assert outcome(matrix, quickly_validated) == expected
     assert sum(isinstance(each, ust.TensorFormat) for each in seen) >= 3

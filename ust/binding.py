@@ -139,7 +139,7 @@ def _bound_for(view: View, key: Hashable, call: _Call, plan: Planned | None) -> 
     pattern, val = view.pattern, storage.val
     key = key, val.dtype, val.strides, view.hints
     if (bound := pattern.programs.get(key)) is None:
-        bare = memory.without_values(storage)
+        bare = memory.without_values(pattern.holding(val))
         bound = remember(pattern, key, _bind(view, bare, *call, None, strategy, ["A"]))
     return _holding(bound, [val], storage, call), True
 
