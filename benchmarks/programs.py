@@ -8,6 +8,7 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import statistics
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +20,11 @@ from report import markdown_table
 from run import print_setting
 
 import ust
+from ust.superopt.pruning import DOMINANCE, PRUNINGS, REGIMES
+from ust.superopt.search import Settings, search
+from ust.superoptimizer.problems import Problem
 from ust.timing import WrongAnswer, format_seconds, race
+from ust.tracing import trace
 
 PROGRAMS = DENSE | SPARSE
 UNFUSED = "ust, unfused"
@@ -57,19 +62,19 @@ def print_times(cases, compiles: bool, verbose: bool) -> None:
             calls[UNFUSED] = partial(case.function, *case.arguments)
         check(calls)
         times, report = race(calls, rounds=1), fast.report
-        bar = FAR_BEHIND * min(time for name, time in times.items() if name not in BESIDE)
+        bar = FAR_BEHIND * min(each for name, each in times.items() if name not in BESIDE)
         times |= race(
             {name: call for name, call in calls.items() if times[name] < bar or name == "ust"},
             ROUNDS,
         )
         if verbose:
-            shown = ", ".join(f"{name} {format_seconds(time)}" for name, time in times.items())
+            shown = ", ".join(f"{name} {format_seconds(each)}" for name, each in times.items())
             print(f"\n{name}, {case.size}: {shown}\n{report}", file=sys.stderr, flush=True)
         ours = times.pop("ust")
         beside = [times.pop(each, None) for each in (UNFUSED, PACKED)]
         best = min(times, key=times.__getitem__)
         ratios.setdefault(name, []).append(times[best] / ours)
-        shown = [f"{time / ours:.2f}x" if time else "" for time in (times[best], *beside)]
+        shown = [f"{each / ours:.2f}x" if each else "" for each in (times[best], *beside)]
         spent = f"{report.search_seconds:.1f} s", f"{report.tuning_seconds:.1f} s"
         rows.append([name, case.size, format_seconds(ours), best, *shown, *spent])
     header = ["Program", "Size", "ust", "Best peer", "Against it", "Unfused", PACKED]
@@ -89,25 +94,20 @@ def check(calls) -> None:
 
 
 def print_pruning(cases: list[Case]) -> None:
-    from ust.superopt.pruning import PRUNINGS, REGIMES
-    from ust.superopt.search import Settings, search
-    from ust.superoptimizer.problems import Problem
-    from ust.tracing import trace
-
     traces = [trace(case.function, *case.arguments) for case in cases]
     problems = [Problem(each.formulas, each.operands) for each in traces]
-    removed = [set(), *({kind} for kind in sorted(PRUNINGS))]
-    removed += [{REGIMES, kind} for kind in sorted(PRUNINGS - {REGIMES})]
+    removed = [set(), *({kind} for kind in sorted(PRUNINGS)), {DOMINANCE, REGIMES}]
     rows = []
     for kinds in [set(), *removed]:  # the first round warms up
-        settings = Settings(prunings=PRUNINGS - kinds)
-        found = [search(each.program, each.example, settings) for each in problems]
-        seconds, late = [each.seconds for each in found], sum("time" in x.stopped for x in found)
+        settings, seconds, found = Settings(prunings=PRUNINGS - kinds), [], []
+        for problem in problems:
+            start = time.process_time()
+            found.append(search(problem.program, problem.example, settings))
+            seconds.append(time.process_time() - start)
         candidates = sum(sum(each.generated.values()) for each in found)
-        name = " and ".join(sorted(kinds)) or "nothing"
-        rows.append(
-            [name, f"{sum(seconds):.1f} s", f"{max(seconds):.1f} s", f"{candidates:,}", late]
-        )
+        late = sum("time" in each.stopped for each in found)
+        times = f"{sum(seconds):.1f} s", f"{max(seconds):.1f} s"
+        rows.append([" and ".join(sorted(kinds)) or "nothing", *times, f"{candidates:,}", late])
     header = ["Switched off", "All programs", "The slowest", "Candidates", "Out of time"]
     print("", markdown_table(header, rows[1:]), sep="\n")
 

@@ -51,7 +51,6 @@ def _order(step: Step, steps: Sequence[Step]) -> list[int]:
     order = sorted(range(len(output.indices)), key=depth)
     uses = [(x, each) for each in steps for x in each.reads if x.operand == step.name]
     for access, user in [] if pattern else [*uses, (output, step)]:
-        walked = {index for each in user.patterns.values() for index in each.indices}
-        if walked and (dense := [axis for axis in order if access.indices[axis] not in walked]):
-            return [*(axis for axis in order if axis != dense[-1]), dense[-1]]
+        if user.lanes in access.indices:
+            return sorted(order, key=lambda axis: access.indices[axis] == user.lanes)
     return order

@@ -1,9 +1,11 @@
 """`ust.superoptimize` as its users call it."""
 
+import gc
 import io
 import pickle
 import sys
 import threading
+import weakref
 from collections import namedtuple
 
 import numpy as np
@@ -286,10 +288,8 @@ def test_a_new_shape_needs_no_new_search(monkeypatch):
     A, X, W = sparse(500, 400), dense(400, 4), dense(4, 64)
     close(fast(A, X, W), np.tanh(A @ X @ W))
     assert fast.report.searched_before
-    assert (
-        "X[k, l] * W" in narrowing.replace("W[l, j] * X[k, l]", "X[k, l] * W")
-        or narrowing != fast.report.after
-    )
+    assert narrowing.index("W[") < narrowing.index("A[")
+    assert fast.report.after.index("A[") < fast.report.after.index("W[")
 
 
 def test_a_second_process_finds_everything_on_disk(tmp_path):
@@ -361,6 +361,15 @@ def test_a_sparse_operand_is_read_live():
     for change in (lambda: None, lambda: S.data.__imul__(2), lambda: S.setdiag(1)):
         change()
         close(fast(S, U, U), (S.toarray() * (U @ U.T)) @ U)
+
+
+def test_no_argument_is_kept_alive():
+    fast, S, U = ust.superoptimize(sampled), ust.asarray(sparse(30, 30)), dense(30, 4)
+    fast(S, U, U + 1)
+    references = weakref.ref(S), weakref.ref(U)
+    del S, U
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_decorators_methods_nesting_and_pickles():

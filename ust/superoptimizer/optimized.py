@@ -49,4 +49,7 @@ def optimize(
     `unfused` gives the results for these operands one operation at a time, and joins the race.
     """
     with gradients.paused():
-        return Optimized(formulas, *Tuner(Problem(formulas, operands), settings, unfused).run())
+        executable, report = Tuner(Problem(formulas, operands), settings, unfused).run()
+    if executable is not None:
+        executable.problem.release()
+    return Optimized(formulas, executable, report)

@@ -91,6 +91,10 @@ class Problem:
         problem._measure()
         return problem
 
+    def release(self) -> None:
+        """Let go of the examples. A plan needs only their sizes to run."""
+        self.given, self.tensors = {}, {}
+
     def format(self, name: str) -> TensorFormat:
         return self.formats.get(name) or self.tensors[name].format
 
