@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -86,10 +86,17 @@ class Sizes:
             return np.zeros((len(Part), *np.shape(self.zero)))
         return np.fromiter([self.zero] * len(Part), object)
 
+    def total(self, pieces: Iterable["Costed"]) -> Cost:
+        return sum((piece.cost(self) for piece in pieces), self.nothing())
+
     def cached(self, key: Hashable, compute: Callable[["Sizes"], Cost]) -> Cost:
         if key not in self._known:
             self._known[key] = compute(self)
         return self._known[key]
+
+
+class Costed(Protocol):
+    def cost(self, sizes: Sizes) -> Cost: ...
 
 
 def leading(sources: Iterable[tuple[str, Collection[Hashable]]]) -> list[str]:

@@ -83,6 +83,10 @@ class Term:
         return self.operands.parts | {self}
 
     @property
+    def pieces(self) -> list[Operation]:
+        return [term.operation for term in self.parts]
+
+    @property
     def rewrites(self) -> frozenset[str]:
         return self.operands.rewrites | self.operation.rewrites
 
@@ -97,6 +101,10 @@ class Form:
     terms: tuple[Term, ...] = ()
     parts: frozenset[Term] = frozenset()
 
+    @property
+    def pieces(self) -> list[Operation]:
+        return [term.operation for term in self.parts]
+
     def extended(self, term: Term) -> Form:
         return Form((*self.terms, term), self.parts | term.parts)
 
@@ -107,8 +115,7 @@ class Form:
         return all(chosen.get(each.tensor, each.node) == each.node for each in new)
 
     def cost(self, sizes: Sizes) -> Cost:
-        each = (term.operation.cost(sizes) for term in self.parts)
-        return sizes.cached(self.parts, lambda sizes: sum(each, sizes.nothing()))
+        return sizes.cached(self.parts, lambda sizes: sizes.total(self.pieces))
 
     @cached_property
     def rewrites(self) -> frozenset[str]:

@@ -29,11 +29,15 @@ class Placement:
     steps: tuple[Step, ...]  # producers first
 
     @property
+    def pieces(self) -> Sequence[Step]:
+        return self.steps
+
+    @property
     def fits(self) -> bool:
         return all(step.is_one_nest for step in self.steps)
 
     def cost(self, sizes: Sizes) -> Cost:
-        return sizes.cached(self, lambda sizes: sum(step.cost(sizes) for step in self.steps))  # type: ignore[arg-type, return-value]
+        return sizes.total(self.steps)
 
 
 class Placer:

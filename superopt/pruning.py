@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from .costs import Cost, Sizes, nanoseconds
+from .costs import Cost, Costed, Sizes, nanoseconds
 from .program import Program
 from .symbols import Symbols
 
@@ -24,11 +24,13 @@ _EXAMPLE_WEIGHT = 24
 _WORTH_A_PLACE = 0.05  # the least gain in log time, summed over the samples
 
 
-class Costed(Protocol):
-    def cost(self, sizes: Sizes) -> Cost: ...
+class Assembled(Costed, Protocol):
+    @property
+    def pieces(self) -> Sequence[Costed]:
+        """Whose costs add up to its own."""
 
 
-Candidate = TypeVar("Candidate", bound=Costed)
+Candidate = TypeVar("Candidate", bound=Assembled)
 
 
 class Pruner:
@@ -95,17 +97,21 @@ class Pruner:
         return [candidates[n] for n in kept]
 
     def _is_dominated(
-        self, n: int, others: list[int], candidates: Sequence[Costed], costs: Cost
+        self, n: int, others: list[int], candidates: Sequence[Assembled], costs: Cost
     ) -> bool:
         if DOMINANCE not in self.kinds or not others:
             return False
         # The samples refute most claims, which keeps sympy out of the inner loop.
         plausible = (costs[others] <= costs[n] * (1 + 1e-9)).all(axis=(1, 2))
-        exact = self.symbols.sizes
         return any(
-            self.symbols.at_most(candidates[other].cost(exact), candidates[n].cost(exact))
-            for other in np.array(others)[plausible]
+            self._is_no_worse(candidates[x], candidates[n]) for x in np.array(others)[plausible]
         )
+
+    def _is_no_worse(self, first: Assembled, second: Assembled) -> bool:
+        """What the two have in common is left out of the proof."""
+        ours, theirs, exact = Counter(first.pieces), Counter(second.pieces), self.symbols.sizes
+        costs = (exact.total(own.elements()) for own in (ours - theirs, theirs - ours))
+        return self.symbols.at_most(*costs)
 
 
 def _samples(extents: Mapping[str, int], densities: Mapping[str, float]) -> Sizes:

@@ -41,7 +41,7 @@ class Kernel:
         return sizes.cached(self, self._cost)
 
     def _cost(self, sizes: Sizes) -> Cost:
-        cost = sum((step.cost(sizes) for step in self.steps), sizes.nothing())
+        cost = sizes.total(self.steps)
         written = {step.name for step in self.steps}
         inputs = {each: step for step in self.steps for each in step.reads}
         streams = {
@@ -132,11 +132,15 @@ class SGraph:
         return [step for kernel in self.kernels for step in kernel.steps]
 
     @property
+    def pieces(self) -> tuple[Kernel, ...]:
+        return self.kernels
+
+    @property
     def calls_library(self) -> bool:
         return any(kernel.library for kernel in self.kernels)
 
     def cost(self, sizes: Sizes) -> Cost:
-        return sum((kernel.cost(sizes) for kernel in self.kernels), sizes.nothing())
+        return sizes.total(self.kernels)
 
     def memory(self, sizes: Sizes, tiled: bool = True) -> Number:
         """The bytes of all that it stores."""
