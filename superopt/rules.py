@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, islice, product
 from typing import NamedTuple
 
-from .algebra import RECIPROCAL, Algebra
+from .algebra import INDICATOR, RECIPROCAL, Algebra
 from .egraph import LEAF, PRODUCT, SUM, Node, Ref
 
 _MOST_FACTORS = 8  # of a product whose orders are explored
@@ -89,10 +89,25 @@ def multiply_early(graph: Algebra, node: Node) -> Iterator[Ref]:
             yield graph.product([inner, *outside], node.dtype, _bound(graph, node))
 
 
-def _subtracts(graph: Algebra, node: Node) -> bool:
-    spellings = (each for term in node.operands for each in graph.stored(term, PRODUCT))
-    factors = [*node.operands, *(factor for each in spellings for factor in each.operands)]
-    return node.detail or any((graph.integer(factor) or 0) < 0 for factor in factors)
+def _is_delicate(graph: Algebra, node: Node) -> bool:
+    """Whether a sum may be a difference of exact numbers, which loses nothing as it is written.
+
+    If all terms but one are rounded already, no order of the operations is much worse than another.
+    """
+    products = [_as_written(graph, x) if graph.stored(x, PRODUCT) else None for x in node.operands]
+    factors = [each.operands if each else (x,) for x, each in zip(node.operands, products)]
+    subtracts = any((graph.integer(x) or 0) < 0 for each in factors for x in each)
+    return node.detail or (subtracts and sum(not _is_rounded(graph, x) for x in node.operands) > 1)
+
+
+def _is_rounded(graph: Algebra, ref: Ref) -> bool:
+    if graph.stored(ref, LEAF) or not graph.stored(ref, PRODUCT):
+        return False
+    node = _as_written(graph, ref)
+    varying = [
+        x for x in node.operands if graph.integer(x) is None and not graph.stored(x, INDICATOR)
+    ]
+    return bool(node.bound) or len(varying) > 1 or any(_is_rounded(graph, x) for x in varying)
 
 
 def merge_sums(graph: Algebra, node: Node) -> Iterator[Ref]:
@@ -100,7 +115,7 @@ def merge_sums(graph: Algebra, node: Node) -> Iterator[Ref]:
     inner = _openings(graph, node, SUM)
     if inner and len(terms := _spliced(node, inner)) <= _MOST_MERGED:
         yield graph.sum(
-            terms, node.dtype, any(_subtracts(graph, n) for n in (node, *inner.values()))
+            terms, node.dtype, any(_is_delicate(graph, n) for n in (node, *inner.values()))
         )
 
 
@@ -112,7 +127,7 @@ def distribute(graph: Algebra, node: Node) -> Iterator[Ref]:
             rest = [ref for n, ref in enumerate(node.operands) if n not in choice]
             picks = product(*(sums[n].operands for n in choice))
             terms = [graph.product([*rest, *pick], node.dtype, bound) for pick in picks]
-            cancels = len(sums) > 1 or any(_subtracts(graph, each) for each in sums.values())
+            cancels = len(sums) > 1 or any(_is_delicate(graph, each) for each in sums.values())
             yield graph.sum(terms, node.dtype, cancels)
 
 
@@ -129,7 +144,7 @@ def factor(graph: Algebra, node: Node) -> Iterator[Ref]:
         pairs = product(*(spellings[n] for n in pair))
         joined = (each for left, right in pairs for each in _factored(graph, left, right))
         for each in islice(joined, _MOST_SPELLINGS):
-            yield graph.sum([each, *others], node.dtype, bool(others) and _subtracts(graph, node))
+            yield graph.sum([each, *others], node.dtype, bool(others) and _is_delicate(graph, node))
 
 
 def _factored(graph: Algebra, left: Node, right: Node) -> Iterator[Ref]:

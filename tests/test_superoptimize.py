@@ -157,6 +157,21 @@ def test_a_close_fit_does_not_cancel(noise):
     assert abs(fast(S, U, V) - exact) <= 4 * abs(written - exact) + 1e-5 * exact
 
 
+def test_a_difference_is_guarded_only_if_its_terms_are_exact():
+    S, U, V = sparse(400, 400), dense(400, 4), dense(400, 4)
+    gradient = ust.superoptimize(lambda S, U, V: (U @ V.T - S) @ V)
+    close(gradient(S, U, V), (U @ V.T - S.toarray()) @ V)
+    assert "distribute" in gradient.report.rewrites
+    assert "guarded" not in gradient.report.after
+
+    offsets = ust.superoptimize(lambda a, b, w: (a[:, None] - b) @ w)
+    a, b, w = abs(dense(500)), -abs(dense(500)), abs(dense(500))
+    offsets(a, b, w)
+    assert "guarded" in offsets.report.after
+    a, b = a + 1e5, b + 1e5
+    close(offsets(a, b, w), (a[:, None] - b).astype(float) @ w)
+
+
 def test_a_comparison_does_not_swallow_a_guard():
     def neighbours(X, Y):
         return ust.sum(ust.sum((X[:, None] - Y) ** 2, axis=2) < 50, axis=1)
