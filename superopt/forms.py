@@ -40,6 +40,10 @@ class Operation:
     rewrites: frozenset[str]
 
     @property
+    def is_new_sum(self) -> bool:
+        return self.node.operator == SUM and not self.rewrites <= {RESTRICT}
+
+    @property
     def is_guarded(self) -> bool:
         return self.node.operator == SUM and self.node.detail and self.node.dtype.kind in "fc"
 
@@ -77,6 +81,13 @@ class Term:
     operation: Operation
     operands: Form
     number: int  # higher than its operands'
+
+    @cached_property
+    def has_new_sum(self) -> bool:
+        """Whether a rewrite has made a sum in the polynomial that it is."""
+        is_polynomial = self.operation.node.operator in (SUM, PRODUCT)
+        inner = is_polynomial and any(term.has_new_sum for term in self.operands.terms)
+        return self.operation.is_new_sum or inner
 
     @cached_property
     def parts(self) -> frozenset[Term]:
@@ -172,6 +183,8 @@ class Extractor:
                 if pruner.prunes(REGIMES, bool((own > _HOPELESS * best).all())):
                     continue
             options = (self._best(ref.id, each) for ref, each in zip(node.operands, demands))
+            if operation.is_new_sum:  # a guard sees only its own terms cancel, not theirs
+                options = ([term for term in each if not term.has_new_sum] for each in options)
             for operands in self._combined(options, width):
                 yield (term := Term(operation, operands, next(self._numbers)))
                 time = costs.nanoseconds(term.cost(pruner.samples))

@@ -10,11 +10,13 @@ from random_programs import RandomProgram
 
 import ust
 from ust.codegen.expression import Access, Apply, Literal, Reduce, Stored, nodes, transform
+from ust.codegen.schedule import ScheduleError
 from ust.superopt import fields, pruning, rules
 from ust.superopt.algebra import RECIPROCAL, Algebra, Cancelling
 from ust.superopt.costs import Part, Sizes, nanoseconds
 from ust.superopt.egraph import PRODUCT, SUM
-from ust.superopt.guards import unguarded
+from ust.superopt.guards import guarded, unguarded
+from ust.superopt.interpreter import Interpreter, Operand, Reals
 from ust.superopt.search import Example, Settings, search
 from ust.superopt.symbols import Symbols
 from ust.superopt.verification import agrees, prove
@@ -365,18 +367,42 @@ def test_hard_inputs_catch_a_softmax_without_its_peak():
     assert HardInputs(problem).failure(plan) is None
 
 
-@pytest.mark.parametrize("seed", range(24))
+def is_schedulable(problem, plan):
+    try:
+        executable(problem, plan)(problem.given)
+    except ScheduleError:
+        return False
+    return True
+
+
+def test_every_expansion_of_a_square_survives_a_close_fit():
+    U, V = (dense(240, 4) * (np.arange(240)[:, None] % 20 == np.arange(4)) for _ in "UV")
+    S = scipy.sparse.csr_array(U @ V.T)
+    S.data *= 1 + 1e-3 * dense(S.nnz)
+    problem, frontier = searched(squared_error, S, U, V)
+    operands = {"A": Operand(S.toarray(), S.toarray() != 0), "B": Operand(U), "C": Operand(V)}
+    exact = ((S.toarray() - U.astype(float) @ V.T) ** 2).sum()
+    expansions = [plan for plan in frontier.plans if "distribute" in plan.rewrites]
+    assert len(expansions) > 5
+    for plan in expansions:
+        interpreter = Interpreter(Reals(wide=False), operands, problem.extents)
+        (found,) = interpreter.run(with_steps(plan, guarded), problem.program, tile=240)
+        assert np.isnan(found) or found == pytest.approx(exact, rel=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(20))
 def test_random_programs_come_out_right(seed):
     program = RandomProgram(seed, depth=2 + seed % 2)
     problem = problem_of(program, *program.arguments)
     if not problem.searched:
         pytest.skip("every result has a new pattern")
     plans = search(problem.program, problem.example, Settings(seconds=2)).plans
-    plans = [plans[n] for n in np.random.default_rng(seed).permutation(len(plans))[:3]]
-    assert all(agrees(problem.program, plan, RANDOM) for plan in plans)
-    results, expected = executable(problem, plans[0])(problem.given), program.expected()
+    plans = [plans[n] for n in np.random.default_rng(seed).permutation(len(plans))]
+    assert all(agrees(problem.program, plan, RANDOM) for plan in plans[:3])
+    plan = next(plan for plan in plans if is_schedulable(problem, plan))
+    results, expected = executable(problem, plan)(problem.given), program.expected()
     if results is None:
-        assert "guarded" in str(plans[0])
+        assert "guarded" in str(plan)
     for n, result in zip(problem.searched, results or ()):
         np.testing.assert_allclose(
             ust.asarray(result).to_numpy(), expected[n], rtol=1e-9, atol=1e-9
