@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from ust.formats.axes import Dimension
 
-from .expression import Access, Apply, Expression, Reduce, Stored, Typed
+from .expression import Access, Apply, Expression, Reduce, Stored, Typed, accesses
 
 # Present where all the sources in at least one of these sets are. A source is a sparse operand, or
 # a reduction with a sparse result.
@@ -62,15 +62,14 @@ def _minimal(alternatives: Iterable[frozenset[Access | Reduce]]) -> Support:
 def is_sparse(term: Expression, kept: Sequence[Dimension], sparse: Collection[str]) -> bool:
     """Whether a result is sparse, once every index of `term` but those `kept` is reduced.
 
-    It is if a sparse operand survives whole, or if sparse operands alone tie two kept indices
-    together. So a row sum is dense, as is a sparse matrix times a dense one.
+    It is if a sparse operand survives whole, if sparse operands tie two kept indices together,
+    or if several meet with no dense one. So a row sum is dense, as is sparse times dense.
     """
-    return all(_stays_sparse(term, sources, set(kept)) for sources in support(term, sparse))
+    alone = all(each.operand in sparse for each in accesses(term) if each.free)
+    return all(_stays_sparse(sources, set(kept), alone) for sources in support(term, sparse))
 
 
-def _stays_sparse(
-    term: Expression, sources: frozenset[Access | Reduce], kept: set[Dimension]
-) -> bool:
+def _stays_sparse(sources: frozenset[Access | Reduce], kept: set[Dimension], alone: bool) -> bool:
     groups: list[set[Dimension]] = []
     for source in sources:
         if source.free and kept.issuperset(source.free):
@@ -78,5 +77,5 @@ def _stays_sparse(
         linked = [group for group in groups if group.intersection(source.free)]
         groups = [group for group in groups if group not in linked]
         groups.append(set(source.free).union(*linked))
-    between_sparse = len(sources) > 1 and set(term.free) == set().union(*groups)
+    between_sparse = len(sources) > 1 and alone
     return any(len(group & kept) > (0 if between_sparse else 1) for group in groups)

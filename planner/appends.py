@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from ust.codegen.expression import Access, Assignment, Coordinate, Expression, accesses
 from ust.codegen.schedule import Loop, Schedule, Step
-from ust.codegen.support import ordered
+from ust.codegen.support import ordered, support
 from ust.codegen.target import Cpu
 from ust.formats.axes import Dimension, standard_dimensions
 from ust.formats.dtypes import DType, accumulator_type
@@ -14,6 +14,7 @@ from ust.formats.format import TensorFormat, build
 from ust.formats.levels import Compressed, Dense, Level, Singleton
 from ust.formats.storage import Storage
 
+from .estimates import most_entries, skew_of
 from .formula import Placement
 from .joins import Join
 from .steps import Append, Described, Request
@@ -113,9 +114,11 @@ def _added(
 ) -> Access:
     extents = tensors.extents(value)
     shape = placement.shape if placement else tuple(extents[index] for index in indices)
-    sources = [tensors.sparsity(each).skews for each in tensors.patterns(value)]
-    skews = tuple(max(each.get(index, 1.0) for each in sources) for index in indices)
-    result = tensors.new(indices, Described(format, shape, dtype, join.entries, skews=skews))
+    sources = list(map(tensors.sparsity, tensors.patterns(value)))
+    all_meet = len(support(value, tensors.sparse, every_reduction=True)) == 1 and not placement
+    skews = tuple(skew_of(index, sources, all_meet) for index in indices)
+    entries = min(join.entries, most_entries(dict(zip(indices, skews)), dict(zip(indices, shape))))
+    result = tensors.new(indices, Described(format, shape, dtype, entries, skews=skews))
     assignment = Assignment(result, value, accumulator_type(dtype))
     followers, sizes = tensors.followers(value), (shape, extents, join.work, join.entries)
     tensors.steps.append(

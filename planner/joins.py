@@ -245,7 +245,7 @@ class Joiner:
                 entries = self.tensors[access.operand].entries
                 if self._suits_table(access, formats[access], k, order, visits):
                     tables.add((access.operand, k))
-                    work += entries * _VISIT + self.extents[index] * _CLEAR
+                    work += (entries + visits) * _VISIT + self.extents[index] * _CLEAR
                 else:
                     work += visits * _SEARCH
         changed = {e.operand: formats[e] for e in self.sparse if formats[e] != self._format(e)}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ust.formats.axes import Dimension
 
-from .estimates import Extents, Sparsity, join_size, volume
+from .estimates import Extents, Sparsity, join_size, most_entries, skew_of, volume
 
 Group = tuple[int, ...]  # of places in the list of factors, to whose end each result is added
 _BEAM, _MOST_FOR_SUBSETS = 16, 6
@@ -120,12 +120,11 @@ class _Search(NamedTuple):
     def _sparsity(
         self, patterns: list[Sparsity], kept: frozenset[Dimension], points: float
     ) -> Sparsity | None:
-        skews: dict[Dimension, float] = {}
-        for index in (index for each in patterns for index in each.skews if index in kept):
-            skews[index] = max(each.skews.get(index, 1.0) for each in patterns)
+        stored = (index for each in patterns for index in each.skews if index in kept)
+        skews = {index: skew_of(index, patterns, all_meet=True) for index in stored}
         whole = any(kept.issuperset(each.skews) for each in patterns)
         if not skews or (len(skews) == 1 and len(patterns) == 1 and not whole):
             return None
         spanned = set().union(*(each.skews for each in patterns))
         entries = join_size(spanned, [(each, each.skews) for each in patterns], self.extents)
-        return Sparsity(min(entries, points, volume(skews, self.extents)), skews)
+        return Sparsity(min(entries, points, most_entries(skews, self.extents)), skews)

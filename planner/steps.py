@@ -10,7 +10,7 @@ from ust.formats.axes import Dimension
 from ust.formats.dtypes import DType, accumulator_type
 from ust.formats.format import TensorFormat
 
-from .estimates import Sparsity
+from .estimates import Skew, Sparsity
 from .formula import Placement
 
 Followers: TypeAlias = tuple[tuple[str, str], ...]  # operands that have another's slots
@@ -25,10 +25,10 @@ class Described(NamedTuple):
     entries: float = 0  # rounded
     pattern: str = ""  # the first tensor that is known to have the same slots
     regular: bool = True  # every level has the size that the shape gives it
-    skews: tuple[float, ...] = ()
+    skews: tuple[Skew, ...] = ()
 
     def sparsity(self, indices: tuple[Dimension, ...]) -> Sparsity:
-        return Sparsity(self.entries, dict(zip(indices, self.skews or [1.0] * len(indices))))
+        return Sparsity(self.entries, dict(zip(indices, self.skews or [Skew()] * len(indices))))
 
 
 class Request(NamedTuple):

@@ -56,7 +56,9 @@ class RandomProgram:
         self.random, self.dtype = np.random.default_rng(seed), dtype
         self.sides = [int(side) for side in self.random.integers(2, 24, 3)]
         self.arguments, self.made = [], {}
-        shapes = [(self._pick(self.sides), self._pick(self.sides)) for _ in range(1 + seed % 3 // 2)]
+        shapes = [
+            (self._pick(self.sides), self._pick(self.sides)) for _ in range(1 + seed % 3 // 2)
+        ]
         self.results = [(self._pick(ENDINGS), self._matrix(shape, depth)) for shape in shapes]
 
     def __call__(self, *arguments, module=ust):
@@ -71,7 +73,9 @@ class RandomProgram:
 
     def _operand(self, shape, sparse):
         if sparse:
-            matrix = scipy.sparse.random_array(shape, density=0.3, dtype=self.dtype, rng=self.random)
+            matrix = scipy.sparse.random_array(
+                shape, density=0.3, dtype=self.dtype, rng=self.random
+            )
             value = ust.asarray(matrix, format=self._pick(["csr"] * 4 + ["csc", "coo", "dcsr"]))
         else:
             value = self.random.uniform(-1, 1, shape).astype(self.dtype)
@@ -92,7 +96,9 @@ class RandomProgram:
             return self._operand(shape, sparse=self.random.random() < 0.3)
         if kind == "product":
             inner = self._pick(self.sides)
-            x, y = (self._matrix(each, depth - 1) for each in ((shape[0], inner), (inner, shape[1])))
+            x, y = (
+                self._matrix(each, depth - 1) for each in ((shape[0], inner), (inner, shape[1]))
+            )
             return lambda m, given: x(m, given) @ y(m, given)
         x = self._matrix(shape[::-1] if kind == "turned" else shape, depth - 1)
         if kind == "turned":

@@ -11,7 +11,7 @@ from ust.codegen.expression import Access, Reduce, accesses, nodes
 from ust.formats.dtypes import Array, value_type
 from ust.formats.storage import level_bounds
 from ust.formats.validation import readable
-from ust.planner.estimates import skews_of
+from ust.planner.estimates import Skew, skews_of
 from ust.planner.formula import Formula
 from ust.planner.steps import Described
 from ust.planner.terms import Product
@@ -171,7 +171,7 @@ def _owner(view: View) -> Any:
     return view.pattern if view.sealed else view
 
 
-def _skews(view: View) -> tuple[float, ...]:
+def _skews(view: View) -> tuple[Skew, ...]:
     kept = programs_of(view)
     if (skews := kept.get("skews")) is None:
         skews = kept["skews"] = skews_of(view.storage)
