@@ -50,7 +50,7 @@ def test_dense_factors_are_only_sampled():
 
 
 def test_dense_parts_go_to_blas():
-    a, x, w = ust.asarray(np.eye(64), "csr"), np.ones((64, 64)), np.ones((64, 8))
+    a, x, w = ust.asarray(np.tri(64), "csr"), np.ones((64, 64)), np.ones((64, 8))
     text = str(ust.plan(ust.einsum, "ij,jk,kl->il", a, x, w))
     assert text.count("by BLAS") == 1
 
