@@ -146,6 +146,20 @@ def test_concatenate(format, axis):
     check(np.concatenate(tensors, axis), np.concatenate(parts, axis))
 
 
+@pytest.mark.parametrize("dtype", ["float64", "int32", "complex64", "float16", "bfloat16", "bool"])
+@pytest.mark.parametrize("format", ["csr", "csc"])
+def test_whole_segments_stay_within_their_arrays(format, dtype, guarded, eager_threads):
+    dense, lines = random_values(RNG, (37, 41), dtype, 0.7), RNG.integers(-37, 37, 50)
+    tensor, axis = ust.asarray(dense, format), int(format == "csc")
+    check(tensor[(slice(None),) * axis + (lines,)], dense.take(lines, axis))
+    check(ust.concatenate([tensor] * 3, 1 - axis), np.concatenate([dense] * 3, 1 - axis))
+
+
+def test_a_selection_too_large_for_memory_is_refused():
+    with pytest.raises(MemoryError, match="GiB"):
+        ust.asarray(np.ones((1, 10**6)), "csr")[np.zeros(10**5, int)]
+
+
 def test_dense_arrays_join_into_a_dense_one():
     assert_same(ust.concatenate([MATRIX, MATRIX], 1), np.hstack([MATRIX, MATRIX]))
 

@@ -7,7 +7,6 @@ from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ust.codegen.expression import Apply, Coordinate, Expression
@@ -18,18 +17,17 @@ from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import Storage
 from ust.formats.validation import checked_shape, whole_root
 from ust.planner.formula import Placement
+from ust.planner.segments import SEGMENTED, abreast
 
-from . import calls, functions, selection
+from . import calls, functions
 from .creation import asarray
 from .gradients import wanted
 from .interop import View
+from .interop.threads import follow_torch
 from .interop.transfers import common_device
 from .structure import Numbers, moving, reshape
 from .tensor import Tensor
 from .tracing import describe, library_for
-
-# Matrices with a segment of entries for each row, and for each column.
-_SEGMENTED = (as_format("csr", 2), as_format("csc", 2))
 
 
 def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, format: Any = None) -> Any:
@@ -51,14 +49,8 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, format: Any = No
     dtype = reduce(library_for(given).promote, others, dtype) if others else dtype
     *starts, extent = accumulate((shape[axis] for shape in shapes), initial=0)
     shape = checked_shape((*shapes[0][:axis], extent, *shapes[0][axis + 1 :]))
-    layout = None if wanted(*tensors) else storages[0].format.canonical
-    if layout is not None and layout in _SEGMENTED:
-        result = _spliced([_in(each, layout) for each in tensors], axis, starts, shape, dtype)
-    elif layout is not None and not axis and layout == as_format("coo", len(shape)):
-        views = [_in(each, layout) for each in tensors]
-        lists = [view.storage for view in views]
-        result = Tensor(views[0].derive(lambda _: _chained(lists, starts, shape, dtype)))
-    else:
+    result = None if wanted(*tensors) else _spliced(tensors, axis, starts, shape, dtype)
+    if result is None:
         result = _sum([_moved(each, axis, at, shape, dtype) for each, at in zip(tensors, starts)])
     return result if format is None else functions.positive(result, format=format)
 
@@ -89,43 +81,43 @@ def _in(x: Tensor, layout: TensorFormat) -> View:
 
 
 def _spliced(
-    views: Sequence[View], axis: int, starts: Sequence[int], shape: tuple[int, ...], dtype: DType
-) -> Tensor:
-    """Segments are copied whole. Along their own axis, they are then dealt out in turn."""
-    storages = [each.storage for each in views]
-    root = _SEGMENTED.index(layout := storages[0].format.canonical)
-    shifts, width = [0] * len(views) if axis == root else starts, shape[1 - root]
-    stacked = Tensor(views[0].derive(lambda _: _stacked(storages, shifts, root, width, dtype)))
-    if axis == root:
-        return stacked
-    turns = np.arange(stacked.shape[root]).reshape(len(views), -1).T.ravel()
+    tensors: Sequence[Tensor],
+    axis: int,
+    starts: Sequence[int],
+    shape: tuple[int, ...],
+    dtype: DType,
+) -> Tensor | None:
+    """By copying runs of entries whole, if the first tensor's format allows that."""
+    layout = tensors[0]._view.storage.format.canonical
+    if layout not in SEGMENTED and (axis or layout != as_format("coo", len(shape))):
+        return None
+    views = [_in(each, layout) for each in tensors]
+    parts, library = [view.storage for view in views], views[0].library
+    follow_torch()
+    with library.working():
+        if layout not in SEGMENTED:
+            result: Storage | None = _chained(parts, starts, shape, dtype)
+        elif layout == SEGMENTED[axis]:
+            result = _stacked(parts, shape, dtype)
+        else:
+            result = abreast([each.astype(dtype) for each in parts], starts, shape)
+        return None if result is None else Tensor(View.of(result, library, owned=True))
 
-    def merged(storage: Storage) -> Storage:
-        level = storage.indices[1]
-        arrays = {**level, "pos": level["pos"][:: len(views)].copy()}
-        return Storage(storage.format, shape, ({}, arrays), storage.val)
 
-    return Tensor(_in(selection.take(stacked, turns, root), layout).derive(merged))
-
-
-def _stacked(
-    storages: Sequence[Storage], shifts: Sequence[int], root: int, width: int, dtype: DType
-) -> Storage:
-    """One's segments after another's, each with its coordinates shifted."""
-    module = module_of(storages[0].val)
-    count, total = sum(each.shape[root] for each in storages), sum(len(x.val) for x in storages)
-    index_type = narrowest_index_type(0, max(total + 1, width), 32)
-    pos, crd = module.empty(count + 1, index_type), module.empty(total, index_type)
-    pos[0] = 0
-    val, segment, start = module.empty(total, dtype), 1, 0
-    for each, shift in zip(storages, shifts):
-        own, stop, after = each.indices[1], start + len(each.val), segment + each.shape[root]
-        _shift(own["pos"][1:], start, pos[segment:after])
-        _shift(own["crd"], shift, crd[start:stop])
-        val[start:stop] = each.val
-        segment, start = after, stop
-    shape = (count, width) if root == 0 else (width, count)
-    return Storage(storages[0].format.canonical, shape, ({}, {"pos": pos, "crd": crd}), val)
+def _stacked(storages: Sequence[Storage], shape: tuple[int, ...], dtype: DType) -> Storage:
+    """One's segments after another's."""
+    module, format = module_of(storages[0].val), storages[0].format.canonical
+    total = sum(len(each.val) for each in storages)
+    index_type = narrowest_index_type(0, max(total + 1, *shape), 32)
+    pos = module.empty(shape[SEGMENTED.index(format)] + 1, index_type)
+    crd, val = module.empty(total, index_type), module.empty(total, dtype)
+    pos[0], segment, start = 0, 1, 0
+    for each in storages:
+        ends, stop = each.indices[1]["pos"][1:], start + len(each.val)
+        _shift(ends, start, pos[segment : segment + len(ends)])
+        crd[start:stop], val[start:stop] = each.indices[1]["crd"], each.val
+        segment, start = segment + len(ends), stop
+    return Storage(format, shape, ({}, {"pos": pos, "crd": crd}), val)
 
 
 def _chained(

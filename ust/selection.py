@@ -29,12 +29,14 @@ from ust.formats.dtypes import INT64, Array, DType, narrowest_index_type
 from ust.formats.format import TensorFormat, as_format, build
 from ust.formats.levels import Dense, Singleton
 from ust.formats.storage import Storage
+from ust.planner import segments
 from ust.planner.formula import Formula, Placement
 
 from . import calls
 from .gradients import wanted
 from .interop import View
 from .interop.numpy_arrays import NUMPY
+from .interop.threads import follow_torch
 from .structure import moving
 from .tensor import Tensor
 
@@ -104,8 +106,12 @@ def _matching(storage: Storage, k: int, parents: Sequence[int], coordinate: int)
 def take(x: Tensor, coordinates: Array, axis: int) -> Any:
     """The parts at these coordinates of one axis, in their order."""
     own = x._view.storage
-    extent, count = own.shape[axis], len(coordinates)
-    if axis != root_axis(x) and extent <= max(4 * (own.val.size + count), _SMALL_TABLE):
+    extent, count, is_root = own.shape[axis], len(coordinates), axis == root_axis(x)
+    if is_root and not wanted(x):
+        follow_torch()
+        if (taken := segments.selected(own, coordinates)) is not None:
+            return Tensor(View.of(taken, x._view.library, owned=True))
+    if not is_root and extent <= max(4 * (own.val.size + count), _SMALL_TABLE):
         places = np.arange(count, dtype=_index_type(count))
         table = np.full(extent, -1, places.dtype)
         table[coordinates] = places
