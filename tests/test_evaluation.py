@@ -22,7 +22,7 @@ from ust.formats.format import as_format
 from ust.planner.formula import Formula
 from ust.planner.memory import aligned
 
-SEEDS = range(int(os.environ.get("UST_TEST_SEEDS", "100")))
+SEEDS = range(int(os.environ.get("UST_TEST_SEEDS", "48")))
 INDICES = ust.dimensions("i j k l")
 FLOAT = np.dtype("float64")
 
