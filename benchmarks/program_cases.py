@@ -235,7 +235,7 @@ def sampled_product(matrix, S, A) -> Iterator[Case]:
         return torch.zeros_like(U).index_add_(0, rows, weights[:, None] * V[columns])
 
     (rows, columns, _), U, V = edges(matrix), normal(len(A), 64), normal(len(A), 64)
-    calls = either_product("torch CSR", expert) | both("edges", by_edges, A.values(), U, V)
+    calls = either_product("torch CSR", expert) | both("edges", by_edges, A.values().clone(), U, V)
     yield Case("", function, (S, U, V), calls, unfused_fits=False)
 
 
