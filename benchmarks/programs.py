@@ -108,6 +108,7 @@ def print_pruning(cases: list[Case]) -> None:
         late = sum("time" in each.stopped for each in found)
         times = f"{sum(seconds):.1f} s", f"{max(seconds):.1f} s"
         rows.append([" and ".join(sorted(kinds)) or "nothing", *times, f"{candidates:,}", late])
+        print(*rows[-1], file=sys.stderr, flush=True)
     header = ["Switched off", "All programs", "The slowest", "Candidates", "Out of time"]
     print("", markdown_table(header, rows[1:]), sep="\n")
 

@@ -60,7 +60,7 @@ class Pruner:
 
     def extend(self) -> None:
         """Leave time for the last selection, however late it is."""
-        self._seconds = math.inf
+        self._started = max(self._started, perf_counter() - 0.8 * self._seconds)
 
     def grown(
         self, candidates: list[Candidate], width: int, is_legal: Callable[[Candidate], bool]
@@ -71,7 +71,7 @@ class Pruner:
 
     def select(self, candidates: Sequence[Candidate], width: int) -> list[Candidate]:
         """Those worth going on with, the most useful first. Earlier ones win ties."""
-        if len(candidates) < 2:
+        if len(candidates) < 2 or not (self.kinds & {DOMINANCE, REGIMES} or self.spent() > 1):
             return list(candidates)
         # Out of time, every stage still has to finish, and does so greedily.
         late = self.spent() > 1
