@@ -9,7 +9,7 @@ import mmap
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from ust.codegen.cpu.launch import prepare
+from ust.codegen.cpu.launch import prepare, substitute
 from ust.codegen.kernel.nodes import Buffer
 
 _protect = ctypes.CDLL(None).mprotect
@@ -29,6 +29,8 @@ def fenced(size, at_end=True):
 
 def guarding(stages, inputs, brief):
     """A stand-in for `launch.prepare`. Each call runs twice, once against either guard."""
+    if substitute.get():  # nothing native will run
+        return prepare(stages, inputs, brief)
 
     def run(*given):
         arrays = [each for each in (*given, *_fixed(stages)) if isinstance(each, np.ndarray)]

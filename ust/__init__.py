@@ -9,7 +9,7 @@ from ust.formats.levels import Batch, Compressed, Dense, Level, Range, Singleton
 from ust.formats.parser import FormatError
 from ust.planner.threads import get_num_threads, set_num_threads
 
-from . import cache, functions, levels, testing
+from . import cache, functions, levels, schedules, testing
 from . import indexing as indexing
 from . import structure as structure
 from . import tracing as tracing
@@ -65,6 +65,7 @@ __all__ = [
     "plan",
     "reshape",
     "save",
+    "schedules",
     "set_deterministic",
     "set_num_threads",
     "testing",

@@ -1,9 +1,12 @@
 """The `ust` command."""
 
+import json
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import TextIO
 
 import click
 import numpy as np
@@ -15,8 +18,12 @@ from rich.table import Column, Table
 from scipy.sparse import csr_array
 
 import ust
+from ust.formats.dtypes import Array
 
+from . import schedules
 from .files import read_matrix
+from .schedules.measuring import TIERS
+from .schedules.reading import MAX_TEXT
 from .timing import WrongAnswer, check_products, format_seconds, race
 from .tuning import Tuned
 
@@ -25,6 +32,17 @@ BLOCK_FORMAT = f"bsr({BLOCK}, {BLOCK})"
 BUILT_IN_FORMATS = ("csr", "csc", "coo", "dcsr", "dia", BLOCK_FORMAT)
 LEAST_OCCUPANCY = 0.5
 BASELINE = "SciPy CSR"
+
+_columns = click.option(
+    "--columns",
+    metavar="N",
+    type=click.IntRange(min=1),
+    default=1,
+    show_default=True,
+    help="Columns of the dense operand; 1 is a vector.",
+)
+_schedule = click.argument("file", type=click.File(encoding="utf-8", errors="replace"))
+_json = click.option("--json", "as_json", is_flag=True, help="Answer in JSON.")
 
 
 @click.group()
@@ -43,14 +61,7 @@ def main() -> None:
     help="A format to add to the table, as a name such as 'bsr(2, 2)' or as text such as "
     "'(i, j) -> (j / 64: dense, i: dense, j % 64: compressed)'. May be repeated.",
 )
-@click.option(
-    "--columns",
-    metavar="N",
-    type=click.IntRange(min=1),
-    default=1,
-    show_default=True,
-    help="Columns of the dense operand; 1 is a vector.",
-)
+@_columns
 def bench(file: Path | None, texts: Sequence[str], columns: int) -> None:
     """Time a matrix times a dense operand in several formats and tuned, against SciPy.
 
@@ -59,7 +70,7 @@ def bench(file: Path | None, texts: Sequence[str], columns: int) -> None:
     """
     # Format texts and file names hold brackets and colons, which rich would take as markup.
     console = Console(markup=False, emoji=False, highlight=False)
-    try:
+    with _reporting():
         requested = {ust.TensorFormat(text): text for text in texts}
         matrix = _generated_matrix() if file is None else _load(file)
         title = "Generated matrix" if file is None else click.format_filename(file, shorten=True)
@@ -68,16 +79,112 @@ def bench(file: Path | None, texts: Sequence[str], columns: int) -> None:
         chosen, skipped = _choose_formats(matrix, requested)
         with console.status("Compiling, checking and timing"):
             table, tuned = _timing_table(matrix, chosen, columns)
-    except MemoryError as error:
-        raise click.ClickException(f"not enough memory: {error}") from None
-    except (OSError, ValueError, WrongAnswer) as error:
-        raise click.ClickException(str(error)) from None
     operand = "a vector" if columns == 1 else f"{columns} columns"
     console.print(f"\nTimes {operand}, threads: {ust.get_num_threads()}", style="bold")
     console.print(table)
     console.print(f"Tuned in {tuned.report.seconds:.1f} s to {tuned.format}{tuned.hints}.")
     for name, reason in skipped.items():
         console.print(f"Skipped {name}: {reason}.")
+
+
+@main.command()
+@click.argument("file", required=False, type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--format", "format", metavar="TEXT", default="csr", show_default=True)
+@_columns
+@click.option("--target", metavar="NAME", help="Another machine, such as avx2 or sm_90.")
+@click.option("--strict", is_flag=True, help="Give the bits of the sequential loop.")
+def schedule(
+    file: Path | None, format: str, columns: int, target: str | None, strict: bool
+) -> None:
+    """Print the schedule of a matrix times a dense operand. FILE is as for `bench`."""
+    with _reporting():
+        matrix = _generated_matrix() if file is None else _load(file)
+        operands = ust.asarray(matrix).convert(format), _dense_operand(matrix, columns)
+        text = ust.plan(ust.matmul, *operands, target=target).schedule
+        click.echo(schedules.strict(text) if strict else text, nl=False)
+
+
+@main.command()
+@_schedule
+@_json
+def check(file: TextIO, as_json: bool) -> None:
+    """Judge a schedule without running native code. The exit status is 1 if it is refused."""
+    with _reporting(as_json):
+        verdict = schedules.check(_read(file))
+    click.echo(verdict.to_json() if as_json else verdict)
+    raise click.exceptions.Exit(0 if verdict else 1)
+
+
+@main.command()
+@_schedule
+@click.option("--tier", type=click.Choice(TIERS), default="short", show_default=True)
+@click.option(
+    "--operand",
+    "given",
+    type=(str, click.Path(dir_okay=False, path_type=Path)),
+    metavar="NAME FILE",
+    multiple=True,
+    help="For the full tier, a real operand: .npy, or what `ust.load` reads. May be repeated.",
+)
+@_json
+def measure(file: TextIO, tier: str, given: Sequence[tuple[str, Path]], as_json: bool) -> None:
+    """Estimate or time a schedule, beside this machine's roofline."""
+    if (tier == "full") != bool(given):
+        raise click.UsageError("--tier full and --operand go together")
+    with _reporting(as_json):
+        operands = {
+            name: np.load(at) if at.suffix == ".npy" else ust.load(at) for name, at in given
+        }
+        found = schedules.measure(_read(file), tier, operands=operands or None)
+    click.echo(found.to_json() if as_json else f"{found}\nroofline: {found.roofline}")
+
+
+@main.command()
+@click.argument("files", nargs=-1, required=True, type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--top", metavar="K", type=click.IntRange(min=1), default=5, show_default=True)
+@_json
+def rank(files: Sequence[Path], top: int, as_json: bool) -> None:
+    """List the accepted schedules with the least estimated time. Nothing is compiled."""
+
+    def texts() -> Iterator[str]:
+        for path in files:
+            with path.open(encoding="utf-8", errors="replace") as file:
+                yield _read(file)
+
+    with _reporting():
+        best = [
+            (click.format_filename(files[n]), time) for n, _, time in schedules.rank(texts(), top)
+        ]
+    if as_json:
+        click.echo(json.dumps([{"file": name, "seconds": seconds} for name, seconds in best]))
+    else:
+        click.echo("\n".join(f"{format_seconds(seconds)}\t{name}" for name, seconds in best))
+
+
+@main.command()
+@_schedule
+def keep(file: TextIO) -> None:
+    """Check a schedule and keep it in the cache, so that later processes use it."""
+    with _reporting():
+        schedules.use(_read(file), keep=True)
+    click.echo(f"kept in {schedules.registry.folder()}")
+
+
+def _read(file: TextIO) -> str:
+    return file.read(MAX_TEXT + 1)  # which is enough to refuse a longer one
+
+
+@contextmanager
+def _reporting(as_json: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except schedules.Refused as refused:
+        click.echo(refused.verdict.to_json() if as_json else refused.verdict)
+        raise click.exceptions.Exit(1) from None
+    except MemoryError as error:
+        raise click.ClickException(f"not enough memory: {error}") from None
+    except (OSError, ValueError, WrongAnswer) as error:
+        raise click.ClickException(str(error)) from None
 
 
 def diagonal_count(matrix: csr_array) -> int:
@@ -151,10 +258,13 @@ def _choose_formats(
     return [*(name for name in built_in if name not in skipped), *requested.values()], skipped
 
 
-def _timing_table(matrix: csr_array, formats: Sequence[str], columns: int) -> tuple[Table, Tuned]:
+def _dense_operand(matrix: csr_array, columns: int) -> Array:
     shape = (matrix.shape[1],) if columns == 1 else (matrix.shape[1], columns)
-    dense = np.random.default_rng(1).standard_normal(shape).astype(matrix.dtype)
-    view = ust.asarray(matrix)
+    return np.random.default_rng(1).standard_normal(shape).astype(matrix.dtype)
+
+
+def _timing_table(matrix: csr_array, formats: Sequence[str], columns: int) -> tuple[Table, Tuned]:
+    view, dense = ust.asarray(matrix), _dense_operand(matrix, columns)
     tensors = {text: view.convert(text) for text in formats}
     tensors["tuned"] = tuned = ust.tune(view, dense, [each.format for each in tensors.values()])
     sizes = {text: tensor.nbytes for text, tensor in tensors.items()}

@@ -28,6 +28,8 @@ from ust.planner.strategy import Strategy, choose
 from . import calls, evaluation, gpu_products, operations, products
 from .interop import Library, View, library_of
 from .interop.transfers import common_device
+from .schedules import registry
+from .schedules.recordings import Recording, recording
 from .sums import Sum
 from .tensor import Tensor
 from .tracing import is_array
@@ -47,6 +49,7 @@ class Plan(ABC):
         self._runs = target is None
         self._lines = [f"{operation.__name__} on {self._target.name}"]
         self._kernels: list[Kernel] = []
+        self._nests = Recording()
 
     @abstractmethod
     def __call__(self, *operands: Any, **options: Any) -> Any: ...
@@ -68,6 +71,17 @@ class Plan(ABC):
     def kernels(self) -> str:
         """The loops in the kernel IR, which is the easiest form to read."""
         return "\n".join(map(text, self._kernels))
+
+    @property
+    def schedule(self) -> str:
+        """The loops as text to edit. Assign one to check it and use it, as `schedules.use` does."""
+        return self._nests.text(self._target)
+
+    @schedule.setter
+    def schedule(self, text: str) -> None:
+        registry.swap(self._nests, text)
+        self._lines[1:] = [self.schedule]
+        self._kernels = self._nests.kernels(self._target)
 
     def _explain(self, operands: Mapping[str, Storage], steps: Sequence[object]) -> None:
         for name, storage in operands.items():
@@ -313,7 +327,13 @@ def plan(
         )
     if getattr(operation, "forwards", False):
         operation = getattr(ust, operation.__name__)
-    given = inspect.signature(operation).bind(*operands, **options)
+    with recording() as nests:
+        made = _planned(operation, target, inspect.signature(operation).bind(*operands, **options))
+    made._nests = nests
+    return made
+
+
+def _planned(operation: Callable[..., Any], target: str | None, given: Arguments) -> Plan:
     if operation not in (operations.matmul, Tensor.convert):
         return _FormulaPlan(operation, target, given)
     given.apply_defaults()
