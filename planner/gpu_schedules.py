@@ -43,7 +43,7 @@ def schedule(problem: Problem, vector: Dimension | None, deterministic: bool) ->
     if owned is not None and not owned[0] and not deterministic:
         owned = None  # a sparse vector has one row, which is too little to own
     by_rows = _by_rows(problem, vector, owned)
-    if deterministic or not can_share(problem):
+    if deterministic or not _can_share(problem):
         return by_rows
     by_runs = problem.sparse.format.groups(0) and vector is not None
     if by_runs or _is_skewed(problem, by_rows.schedule):
@@ -254,7 +254,7 @@ def _with_cursor(problem: Problem, inner: list[Loop], k: int) -> tuple[list[Loop
     return [*loops, replace(last, steps=_lanes(group))], group
 
 
-def can_share(problem: Problem) -> bool:
+def _can_share(problem: Problem) -> bool:
     """Whether the levels are a root and the entries under it, or sorted runs from the root down."""
     format = problem.sparse.format
     if format.head or format.tail != 2 or format.is_coded or problem.diagonal is not None:
@@ -266,7 +266,7 @@ def can_share(problem: Problem) -> bool:
 
 def _is_skewed(problem: Problem, schedule: Schedule) -> bool:
     """Whether the group with the longest segment would still be busy when the rest are done."""
-    if not can_share(problem) or problem.sparse.format.groups(0):
+    if not _can_share(problem) or problem.sparse.format.groups(0):
         return False
     along = schedule.group if problem.width == 1 else 1
     turns = problem.sparse.positions(1) * schedule.group / along / _RESIDENT

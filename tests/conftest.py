@@ -64,3 +64,10 @@ def gpu(has_gpu, monkeypatch):
     monkeypatch.setattr(nvrtc, "cubin", lambda name, source, gpu: source.encode())
     with stand_in.installed() as activity:
         yield activity
+
+
+@pytest.fixture
+def fresh_schedules():
+    """Drop whatever schedules a test has put to use."""
+    yield
+    ust.schedules.reset()

@@ -1,5 +1,6 @@
-"""`ust bench`, and the checking and racing behind it. Nothing here asserts a speed."""
+"""The `ust` command, and the checking and racing behind `bench`. Nothing here asserts a speed."""
 
+import json
 import subprocess
 import sys
 import time
@@ -184,3 +185,47 @@ def test_warm_up_is_not_counted(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(timing.timeit, "Timer", lambda call: timer(call, timer=time.perf_counter))
     assert timing.take_turn(call) == 1.0
+
+
+def command(*arguments, input=None):
+    return CliRunner().invoke(cli.main, list(map(str, arguments)), input, catch_exceptions=False)
+
+
+@pytest.fixture
+def scheduled(tmp_path, monkeypatch, fresh_schedules):
+    """A folder with a matrix, a dense operand, their schedule, and a wrong one."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("UST_CACHE_DIR", str(tmp_path))
+    matrix = scipy.sparse.random_array((30, 20), density=0.2, rng=np.random.default_rng(0))
+    scipy.sparse.save_npz("m.npz", matrix.tocsr())
+    np.save("x.npy", np.ones((20, 8)))
+    text = command("schedule", "m.npz", "--columns", 8).output
+    (tmp_path / "good.txt").write_text(text)
+    (tmp_path / "bad.txt").write_text(text.replace("tasks own i", "tasks own j"))
+    return text
+
+
+def test_check_answers_in_text_and_json(scheduled):
+    good = command("check", "-", input=scheduled)
+    assert (good.exit_code, good.output) == (0, "accepted\n")
+    line = scheduled.splitlines().index("  tasks own i") + 1
+    bad = command("check", "bad.txt")
+    assert bad.exit_code == 1 and bad.output.startswith(f"line {line}: race: ")
+    verdict = json.loads(command("check", "bad.txt", "--json").output)
+    assert not verdict["accepted"] and verdict["refusals"][0]["line"] == line
+    assert "line 1: syntax" in command("check", "x.npy").output
+    assert "arithmetic strict" in command("schedule", "m.npz", "--strict").output
+
+
+def test_measure_rank_and_keep(scheduled, tmp_path):
+    assert "of the roofline" in command("measure", "good.txt", "--tier", "estimate").output
+    real = "--tier", "full", "--operand", "A", "m.npz", "--operand", "x", "x.npy"
+    for options in [(), real]:
+        found = json.loads(command("measure", "good.txt", "--json", *options).output)
+        assert found["seconds"] > 0 and found["roofline"]["bandwidth"] > 0
+    assert command("measure", "good.txt", "--tier", "full").exit_code == 2
+    assert not json.loads(command("measure", "bad.txt", "--json").output)["accepted"]
+    ranked = json.loads(command("rank", "bad.txt", "good.txt", "--json").output)
+    assert [each["file"] for each in ranked] == ["good.txt"]
+    assert command("keep", "bad.txt").exit_code == 1 and not list(tmp_path.glob("schedules/*"))
+    assert command("keep", "good.txt").exit_code == 0 and list(tmp_path.glob("schedules/*"))

@@ -61,7 +61,8 @@ def _block(block: Block, outer: set[str]) -> None:
 
 
 def _expression(expression: Expr, scope: set[str], expected: Type) -> None:
-    _require(expression.type == expected, f"expected {expected}", expression)
+    if expression.type != expected:
+        raise MalformedKernel(f"expected {expected}: {expression}")
     for node in descendants(expression):
         match node:
             case Var(name) | Buffer(name):

@@ -269,16 +269,18 @@ ZERO, ONE = Const(0, type=INDEX), Const(1, type=INDEX)
 
 
 _NODES = (Expr, Buffer, Tile, Define, Assign, Store, Prefetch, For, While, If)
+_LEAVES = frozenset([Type, str, int, bool])  # most fields, which are quicker to rule out
 
 
 def descendants(node: Any) -> Iterator[Expr | Buffer | Tile | Statement]:
     """A node, or a tuple of them, with everything inside."""
-    if type(node) is tuple:
-        for item in node:
-            yield from descendants(item)
-    elif isinstance(node, _NODES):
-        yield node
-        yield from descendants(tuple(vars(node).values()))
+    waiting = [node]
+    while waiting:
+        if (kind := type(node := waiting.pop())) is tuple:
+            waiting += reversed(node)
+        elif kind not in _LEAVES and isinstance(node, _NODES):
+            yield node
+            waiting += reversed(vars(node).values())
 
 
 def is_stable(expression: Expr) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
@@ -170,10 +170,20 @@ class Operand:
             *[position] * format.is_sparse,
             *self._offsets(range(format.tail, len(self.axes)), coordinates),
         ]
-        return _dot(subscripts, _strides(self.val, self.type.val)) + self.shift
+        index = _dot(subscripts, self._val_strides)
+        return index if self.shift is ZERO else index + self.shift
 
     def _offsets(self, levels: range, coordinates: Coordinates) -> list[Expr]:
-        return [self.axes[k].at(coordinates) - self.bounds(k)[0] for k in levels]
+        pairs = [(self.axes[k].at(coordinates), self._origins[k]) for k in levels]
+        return [at if origin is ZERO else at - origin for at, origin in pairs]
+
+    @cached_property
+    def _origins(self) -> list[Expr]:
+        return [self.bounds(k)[0] for k in range(len(self.axes))]
+
+    @cached_property
+    def _val_strides(self) -> list[Expr]:
+        return _strides(self.val, self.type.val)
 
 
 def _strides(buffer: Buffer, type: ArrayType) -> list[Expr]:
@@ -184,4 +194,5 @@ def _strides(buffer: Buffer, type: ArrayType) -> list[Expr]:
 
 
 def _dot(subscripts: list[Expr], strides: list[Expr]) -> Expr:
-    return sum((subscript * stride for subscript, stride in zip(subscripts, strides)), ZERO)
+    terms = [at if stride is ONE else at * stride for at, stride in zip(subscripts, strides)]
+    return sum(terms[1:], terms[0]) if terms else ZERO

@@ -7,7 +7,7 @@ from ust.codegen.expression import SUM
 from ust.codegen.lowering.reduction import output_depth, writes_once
 from ust.codegen.schedule import Loop, Schedule, Step
 from ust.formats.axes import Axis
-from ust.planner.gpu_schedules import can_share, tile_product
+from ust.planner.gpu_schedules import tile_product
 from ust.planner.problem import Problem
 
 from .refusals import Fault
@@ -27,15 +27,15 @@ def gpu_faults(problem: Problem, schedule: Schedule, terms: Sequence[Axis]) -> I
     for depth, loop in enumerate(schedule.loops):
         if loop.prefetch or loop.preloads or loop.lookahead > 1:
             yield Fault("legality", "a GPU has no `prefetch` or `preload`, and `runs 1`", depth)
-        if loop.spread and (reason := _unspreadable(problem, schedule, depth)):
-            yield Fault("legality", reason, depth)
+        if loop.spread and (why := _unspreadable(problem, schedule, depth)):
+            yield Fault("legality", why, depth)
         if loop.spread and loop.axis in terms and not schedule.atomic:
             reason = f"groups along `{loop.axis}` would add to one output; make them `atomic`"
             yield Fault("race", reason, depth)
     adds = [reduction.reducer == SUM for reduction in problem.assignment.reductions]
     if schedule.atomic and (problem.assignment.pattern or not (adds and all(adds))):
         yield Fault("legality", "only sums into a dense output are atomic", "group")
-    if schedule.share and not (schedule.atomic and problem.driver and can_share(problem)):
+    if schedule.share and not (schedule.atomic and problem.driver and _has_two_levels(problem)):
         reason = "shares take atomic sums, over a first level and the entries under it"
         yield Fault("legality", reason, "group")
     alone = schedule.group == 1 and not any(loop.spread for loop in schedule.loops)
@@ -76,3 +76,10 @@ def _unspreadable(problem: Problem, schedule: Schedule, depth: int) -> str | Non
     if (own := level.get(loop.axis)) and not own.full and (own.coded or not own.branches):
         return f"the positions of `{loop.axis}` cannot be dealt out"
     return None
+
+
+def _has_two_levels(problem: Problem) -> bool:
+    format = problem.sparse.format
+    if format.head or format.tail != 2 or format.is_coded or problem.diagonal is not None:
+        return False
+    return format.groups(0) or format.levels[1].branches

@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from ust.codegen.expression import Access, Assignment, Expression, rename, transform
-from ust.codegen.schedule import Schedule
+from ust.codegen.lowering.reduction import output_depth
+from ust.codegen.schedule import Loop, Schedule
 from ust.codegen.target import Cpu, Target
 from ust.formats.axes import Dimension
 from ust.formats.storage import Storage, StorageType, val_shape
@@ -133,6 +134,15 @@ def typed(storage: Storage, type: StorageType) -> Storage:
     return storage
 
 
+def has_one_position(problem: Problem, loops: Sequence[Loop], loop: Loop) -> bool:
+    """Whether a loop is over a level that does not branch, under one that is not walked by runs."""
+    if loop.axis not in problem.axes or loop.lookahead:
+        return False
+    k = problem.axes.index(loop.axis)
+    by_runs = any(each.lookahead for each in loops if each.axis in problem.axes[k - 1 : k])
+    return not (problem.sparse.format.levels[k].branches or by_runs)
+
+
 @dataclass(frozen=True)
 class Choices:
     """A strategy, less what follows from the rest: the schedule's windows and sliced loops."""
@@ -145,8 +155,16 @@ class Choices:
     reassociates: bool = False  # whether it may
 
     @classmethod
-    def of(cls, strategy: Strategy) -> Self:
-        loops = tuple(replace(loop, sliced=False) for loop in strategy.schedule.loops)
+    def of(cls, problem: Problem, strategy: Strategy) -> Self:
+        """Less whatever would have no effect."""
+        given = strategy.schedule.loops
+        sums = output_depth(problem.assignment, given) < len(given)
+        loops = tuple(
+            Loop(loop.axis, spread=loop.spread)
+            if has_one_position(problem, given, loop)
+            else replace(loop, sliced=False, partial_sums=loop.partial_sums if sums else 1)
+            for loop in given
+        )
         schedule = replace(strategy.schedule, loops=loops, windows=frozenset())
         copies = tuple((each, pack._replace(reason="")) for each, pack in strategy.packed.items())
         staged = bool(strategy.staged)

@@ -16,7 +16,8 @@ from .nests import Nest, Operand
 from .samples import sample
 
 _LARGEST_BLOCK = 256  # a probe stays inside the first of any larger ones
-_FEW, _FEW_STORED = 3, 5  # iterations of a loop without steps
+_BLOCKED = 24  # coordinates, beyond which two blocks will do
+_FEW, _FEW_STORED = 3, 7  # iterations of a loop without steps
 
 
 class Probe(NamedTuple):
@@ -35,7 +36,8 @@ def probes(nest: Nest, loops: tuple[Loop, ...]) -> Iterator[Probe]:
                 sizes[index] = max(sizes[index], _extent(axis, length, is_long))
         tiles = {index: sizes[index] for index in sorted(nest.tiled, key=str)}
         sizes |= {index: size + 1 for index, size in tiles.items()}
-        sizes = _as_typed(nest, sizes) | {each.axis: each.extent for each in loops if each.extent}  # type: ignore[operator]
+        fixed = {index: x.extent for x in loops if x.extent for index in x.axis.dimensions}
+        sizes = _as_typed(nest, sizes) | fixed
         longest = 2 * max(lengths.values(), default=1)
         yield Probe(sample([nest], sizes, partial(_ragged, random, longest), random, {}), tiles)
 
@@ -44,7 +46,7 @@ def _length(nest: Nest, loop: Loop, is_long: bool) -> int:
     first, *rest = (step.size for step in loop.steps)
     few = _FEW_STORED if loop.axis in nest.outline.axes else _FEW
     if not is_long:
-        return max(first * 3 // 8 + 1, few - 2)
+        return max(first * 3 // 8 + 1, few // 2)
     return max(first + min(first - 1, max(sum(rest), first // 2 + 1)), few, 2 * loop.lookahead + 1)
 
 
@@ -53,7 +55,7 @@ def _extent(axis: Axis, length: int, is_long: bool) -> int:
     if isinstance(axis, Quotient):
         if axis.divisor > _LARGEST_BLOCK:
             return 1
-        blocks = length if axis.divisor <= 4 else min(length, 2) if length > _FEW_STORED else 2
+        blocks = max(min(length, _BLOCKED // axis.divisor), 2)
         whole = (blocks - (1 if is_long else 2)) * axis.divisor + min(axis.divisor // 2 + 1, 3)
         return _extent(axis.whole, max(whole, 1), is_long)
     if isinstance(axis, Remainder):
@@ -63,7 +65,7 @@ def _extent(axis: Axis, length: int, is_long: bool) -> int:
 
 def _as_typed(nest: Nest, sizes: dict[Dimension, int]) -> dict[Dimension, int]:
     """The nearest sizes that operands of the nest's types can have."""
-    grains, given, pinned = dict.fromkeys(sizes, 1), dict(nest.sizes), {}
+    grains, given, pinned = dict.fromkeys(sizes, 1), dict(nest.sizes), dict[Dimension, int]()
     types = nest.outline.types
     for access in nest.assignment.accesses:
         type = types[access.operand]

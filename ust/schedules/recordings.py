@@ -39,7 +39,7 @@ class Recording:
 
     def served_by(self, document: Document) -> list[Entry]:
         """Those of its entries that apply to a nest here, each with that nest."""
-        given, found = {scope(entry): entry for entry in document.entries}, []
+        given, found = {scope(entry): entry for entry in document.entries}, list[Entry]()
         for _, own in self._entries.values():
             keys = (scope(replace(own, any_size=each)) for each in (False, True))
             found += (own.following(given[key]) for key in list(filter(given.get, keys))[:1])

@@ -142,7 +142,7 @@ class _Adviser(overrides.Adviser):
         if not (recorder or _in_use or _kept()):
             return planned
         nest, label = Nest.of(problem, planned.target), _fusion.get() if problem.tiles else None
-        entry, strategy = Entry(nest, Choices.of(planned), fusion=label), planned
+        entry, strategy = Entry(nest, Choices.of(problem, planned), fusion=label), planned
         identity, sizes = scope(entry)
         if group := _find(writing.digest(identity, sizes)) or _find(writing.digest(identity, None)):
             wanted = entry.following(group.entries[0])

@@ -9,11 +9,11 @@ from ust.codegen.lowering.reduction import output_depth, writes_once
 from ust.codegen.schedule import Loop, Step
 from ust.codegen.target import Cpu
 from ust.formats.axes import Axis, Digit, Dimension, as_quotient
-from ust.formats.inverse import NotInvertible, closure, invert
+from ust.formats.inverse import NotInvertible, closure, determined, invert
 from ust.formats.levels import Level
 
 from .gpu_rules import gpu_faults
-from .nests import Choices, Nest
+from .nests import Choices, Nest, has_one_position
 from .ordering import over_terms, reassociations
 from .refusals import Fault
 
@@ -48,8 +48,9 @@ def _coverage(nest: Nest, choices: Choices) -> Iterator[Fault]:
             continue
         if axis not in axes:
             yield Fault("legality", f"no loop walks the stored level `{axis}`")
-        elif missing := set(problem.axes[:k]) - closure(axes[: axes.index(axis)]):
-            above = min(missing, key=problem.axes.index)
+            return
+        known = closure(axes[: axes.index(axis)])
+        for above in (each for each in problem.axes[:k] if not determined(each, known)):
             reason = f"`{axis}` is stored under `{above}`, so its loop must be inside that one's"
             yield Fault("legality", reason, axes.index(axis))
 
@@ -126,10 +127,9 @@ class _Rules:
                 yield "a repeating step does an iteration again, so that must only store"
         if k is None or level is None or loop.steps == (Step(),):
             return
-        above = (each for each in self.loops if each.axis in self.problem.axes[k - 1 : k])
         if loop.lookahead:
             yield "a loop by runs takes one run at a time, so it has no steps"
-        elif not level.branches and not any(each.lookahead for each in above):
+        elif has_one_position(self.problem, self.loops, loop):
             yield f"`{loop.axis}` has one position here; give the steps to the loop above"
         if level.coded and first.lanes > 1 and loop.steps[-1].lanes != first.lanes:
             if level.consecutive and not level.fills:
@@ -218,6 +218,13 @@ class _Rules:
                 yield Fault("legality", reason, "tasks")
             elif split.slots and not problem.is_output(axis):
                 yield Fault("race", f"the output has no slots under `{axis}`", "tasks")
+            elif (
+                split.private
+                and problem.is_output(axis)
+                and not split.by_position
+                and (rows or self.once)
+            ):
+                yield Fault("legality", f"tasks can own `{axis}`, so they share no sum", "tasks")
             elif not self.assignment.reductions and not split.slots:
                 yield Fault("legality", "there is no sum to share", "tasks")
         elif not rows:

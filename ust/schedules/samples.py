@@ -81,7 +81,7 @@ def _fitting(
 
 def _retyped(storage: Storage, type: StorageType) -> Storage:
     """Every batch gets the same pattern."""
-    batches, indices = storage.val.shape[: type.format.head], []
+    batches, indices = storage.val.shape[: type.format.head], list[dict[str, Array]]()
     for level, arrays, types in zip(type.format.levels, storage.indices, type.indices):
         indices.append({})
         for name, wanted in zip(level.arrays, types):
