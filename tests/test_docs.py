@@ -11,6 +11,7 @@ PAGES = [
     "docs/gradients.md",
     "README.md",
     "docs/formats.md",
+    "docs/schedules.md",
     "docs/operations.md",
     "docs/tensors.md",
     "docs/tuning.md",

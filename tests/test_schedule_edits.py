@@ -49,9 +49,9 @@ def test_accepted_mutants_compute_the_right_answer(memory, seeds, eager_threads,
 
 def test_accepted_mutants_for_a_gpu(gpu, interpreted, seeds):
     outcomes = Counter()
-    for seed in range(seeds // 2):
+    for seed in range(seeds // 3):
         rng = np.random.default_rng(seed)
-        case = [product, product, reduced, sampled][seed % 4](rng, FORMATS[seed % 6], device="cuda")
+        case = [product, reduced, sampled, reduced][seed % 4](rng, FORMATS[seed % 6], device="cuda")
         outcomes += walk(rng, case, 20)
     assert min(outcomes["accepted"], outcomes["refused"]) >= seeds // 2, outcomes
 

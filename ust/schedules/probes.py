@@ -69,10 +69,11 @@ def _as_typed(nest: Nest, sizes: dict[Dimension, int]) -> dict[Dimension, int]:
     types = nest.outline.types
     for access in nest.assignment.accesses:
         type = types[access.operand]
-        names = dict(zip(type.format.dimensions, access.indices))
-        for axis, level in zip(type.format.axes, type.format.levels):
+        format = type.format
+        names = dict(zip(format.dimensions, access.indices))
+        for axis, level in zip(format.axes, format.levels):
             if isinstance(axis, Remainder) and axis.whole not in type.overhanging:
-                for index in (names[d] for d in axis.dimensions if level.full or level.fills):
+                for index in (names[d] for d in axis.dimensions if level.full or not format.is_flat):
                     grains[index] = math.lcm(grains[index], _span(axis))
         if access == nest.assignment.output and sum(type.val.contiguous) > 1:
             units = [index for index in access.indices if given[index] == 1 or index in nest.tiled]
