@@ -73,7 +73,9 @@ def _as_typed(nest: Nest, sizes: dict[Dimension, int]) -> dict[Dimension, int]:
         names = dict(zip(format.dimensions, access.indices))
         for axis, level in zip(format.axes, format.levels):
             if isinstance(axis, Remainder) and axis.whole not in type.overhanging:
-                for index in (names[d] for d in axis.dimensions if level.full or not format.is_flat):
+                for index in (
+                    names[d] for d in axis.dimensions if level.full or not format.is_flat
+                ):
                     grains[index] = math.lcm(grains[index], _span(axis))
         if access == nest.assignment.output and sum(type.val.contiguous) > 1:
             units = [index for index in access.indices if given[index] == 1 or index in nest.tiled]
