@@ -11,6 +11,7 @@ from functorch.compile import aot_function, make_boxed_func
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import ust
 import ust.torch
@@ -31,16 +32,21 @@ def compiled(function, budget=0, **options):
     return torch.compile(function, backend=backend, **options), backend
 
 
+def strides(x):
+    return [stride for stride, extent in zip(x.stride(), x.shape) if extent > 1]
+
+
 def check(function, *inputs, by_torch=None, **tolerances):
     """Without Dynamo, which takes far longer than the rest. Gives what ran."""
     graphs = []
 
     def compiler(module, _):
-        graphs.append(Compiled(module, budget=0))
+        graphs.append(Compiled(module, budget=0, is_guarded=False))
         return make_boxed_func(graphs[0])
 
-    options = {"equal_nan": True, "check_stride": True} | tolerances
-    assert_close(aot_function(function, compiler)(*inputs), function(*inputs), **options)
+    found, expected = aot_function(function, compiler)(*inputs), function(*inputs)
+    assert_close(found, expected, equal_nan=True, **tolerances)
+    assert list(map(strides, tree_leaves(found))) == list(map(strides, tree_leaves(expected)))
     (graph,) = graphs
     if by_torch is not None:
         assert [line[7:] for line in str(graph).splitlines() if line[:6] == "torch:"] == by_torch
@@ -189,7 +195,13 @@ def test_random_programs_of_views_and_arithmetic(seed):
 
 @pytest.mark.parametrize(
     ("format", "shape"),
-    [("csr", (24,)), ("bitmap", (2, 9, 24)), ("bsr(2, 2)", (3, 24)), ("csc", (1, 70, 24))],
+    [
+        ("csr", (24,)),
+        ("bitmap", (2, 9, 24)),
+        ("bsr(2, 2)", (3, 24)),
+        ("sell(8, 32)", (512, 24)),
+        ("csc", (4, 128, 24)),
+    ],
 )
 def test_injected_layers_are_one_native_call(format, shape, eager_threads):
     model = block(x := torch.randn(shape), format)

@@ -165,3 +165,10 @@ def test_a_gpu_replays_one_graph_for_arguments_that_it_has_met(gpu):
     assert [replays(number) for number in (2.0, 2.0, 0.0, 2.0, -0.0, 0.0)] == [0, 1, 0, 1, 0, 1]
     gpu.capturing.add((stream := cupy.cuda.Stream()).ptr)
     assert not replays(2.0, stream)
+
+
+def test_a_sparse_operand_beside_a_dense_sum_goes_through_the_planner(run):
+    a, u = scipy.sparse.random_array((9, 9), density=0.3, format="csr", rng=0), random(9, 5)
+    value = apply("sub", product(at("U", i, k), at("U", j, k), k), at("A", i, j))
+    result, _ = run([define(at("out", i, j), value)], (), A=a, U=u)
+    np.testing.assert_allclose(result, u @ u.T - a.toarray())

@@ -3,13 +3,14 @@
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
@@ -19,20 +20,21 @@ from .translation import is_item, name_of
 
 _HOT = 8  # calls in a row with the same sizes, after which a dynamic graph is compiled for them
 _MOST_SIZES = 16
+_SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 class Compiled:
     """With dynamic shapes, torch runs the nodes whose sizes vary, until those settle."""
 
-    def __init__(self, module: GraphModule, budget: float) -> None:
-        self._module, self._budget = module, budget
-        self.general = self.latest = partitioned(module, budget)
+    def __init__(self, module: GraphModule, budget: float, is_guarded: bool) -> None:
+        self._module = module
+        self._partitioned = partial(partitioned, budget=budget, is_guarded=is_guarded)
+        self.general = self.latest = self._partitioned(module)
         inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        self._varying = [n for n, each in enumerate(inputs) if _varies(each)]
+        can_settle = all(map(_follows_from_sizes, module.graph.nodes))
+        self._varying = [n for n, each in enumerate(inputs) if can_settle and _varies(each)]
         self._special: dict[object, GraphModule] = {}
         self._streak: tuple[object, int] = None, 0
-        computed = (node.meta.get("val") for node in module.graph.nodes if node.op != "placeholder")
-        self._can_settle = not any(map(_is_data_dependent, computed))
 
     def __call__(self, *inputs: Any) -> Any:
         module = self.latest = self._for(inputs) if self._varying else self.general
@@ -43,9 +45,9 @@ class Compiled:
         sizes = tuple((x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in varying)
         if sizes not in self._special:
             self._streak = _, calls = sizes, 1 + self._streak[1] * (self._streak[0] == sizes)
-            if calls < _HOT or len(self._special) >= _MOST_SIZES or not self._can_settle:
+            if calls < _HOT or len(self._special) >= _MOST_SIZES:
                 return self.general
-            self._special[sizes] = partitioned(_retraced(self._module, inputs), self._budget)
+            self._special[sizes] = self._partitioned(_retraced(self._module, inputs))
         return self._special[sizes]
 
     def __str__(self) -> str:
@@ -71,15 +73,17 @@ def _summaries(pipelines: Mapping[Any, int]) -> Counter[str]:
 
 def _varies(like: Any) -> bool:
     if isinstance(like, torch.Tensor):
-        sizes = *like.shape, *(like.stride() if like.layout == torch.strided else ())
-        return any(type(each) is not int for each in sizes)
-    return isinstance(like, torch.SymInt | torch.SymFloat | torch.SymBool)
+        return any(type(each) is not int for each in (*like.shape, *like.stride()))
+    return isinstance(like, _SYMBOLS)
 
 
-def _is_data_dependent(like: Any) -> bool:
-    return isinstance(
-        like, torch.Tensor | torch.SymInt | torch.SymFloat
-    ) and has_free_unbacked_symbols(like)
+def _follows_from_sizes(node: Node) -> bool:
+    """Whether the inputs' shapes and strides settle its layout, or its value if it is a number."""
+    like = node.meta.get("val")
+    if isinstance(like, torch.Tensor) and (like.layout != torch.strided or like.is_nested):
+        return False
+    is_unknown = isinstance(like, (torch.Tensor, *_SYMBOLS)) and has_free_unbacked_symbols(like)
+    return not is_unknown and node.target is not torch.ops.aten.sym_storage_offset.default
 
 
 def _retraced(module: GraphModule, inputs: Sequence[Any]) -> GraphModule:
@@ -101,8 +105,9 @@ def lowered(
 ) -> Callable[..., Any]:
     """`note` is told of the forward graph, and of the backward one when that is first needed."""
 
-    def compile(graph: GraphModule, _: Sequence[Any]) -> Any:
-        note(compiled := Compiled(graph, budget))
+    def compile(graph: GraphModule, _: Sequence[Any], is_guarded: bool = False) -> Any:
+        note(compiled := Compiled(graph, budget, is_guarded))
         return make_boxed_func(compiled)
 
-    return aot_autograd(fw_compiler=compile)(module, inputs)
+    forward = partial(compile, is_guarded=True)
+    return aot_autograd(fw_compiler=forward, bw_compiler=compile)(module, inputs)

@@ -8,13 +8,14 @@ import operator
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from .segments import Segment
-from .translation import is_empty, is_item, is_sparse_product, is_understood, is_view
+from .translation import is_item, is_sparse_product, is_understood, is_view
 
 
-def partitioned(module: GraphModule, budget: float) -> GraphModule:
+def partitioned(module: GraphModule, budget: float, is_guarded: bool) -> GraphModule:
     """The same function, with a `Segment` in the place of each run of nodes that it understands."""
     nodes = list(module.graph.nodes)
     if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in nodes):
@@ -40,8 +41,8 @@ def partitioned(module: GraphModule, budget: float) -> GraphModule:
             continue
         inside, own = _with_views(run, views), set(run)
         results = [node for node in run if _escapes(node, own, views)]
-        segment = Segment([node for node in nodes if node in inside], results, budget)
-        call = graph.call_function(segment.__call__, tuple(map(copy, segment.inputs)))
+        segment = Segment([node for node in nodes if node in inside], results, budget, is_guarded)
+        call = graph.call_function(segment.native_call, tuple(map(copy, segment.inputs)))
         for n, node in enumerate(results):
             copies[node] = graph.call_function(operator.getitem, (call, n))
     return GraphModule(module, graph)
@@ -51,22 +52,21 @@ def _levels(nodes: list[Node], understood: set[Node], views: set[Node]) -> dict[
     """torch's nodes keep their order, which random numbers depend on."""
     level_of, runs, latest = dict[Node, int](), defaultdict[int, list[Node]](list), 0
     for node in nodes:
-        read = (
-            each for each in node.all_input_nodes if not (node in understood and is_empty(each))
-        )
-        level = max(map(level_of.__getitem__, read), default=0)
-        if node.op == "output":
-            level = max(level, *runs, 0)
+        level = max(map(level_of.__getitem__, node.all_input_nodes), default=0)
         if node in understood:
             level |= node not in views
-        elif node.op != "get_attr" and not is_empty(node):
-            level = latest = max(latest, level + level % 2)
-        else:
-            level += level % 2
+        elif not _is_constant(node):
+            level = max(latest, level, *(runs if node.op == "output" else ()))
+            level = latest = level + level % 2
         level_of[node] = level
-        if node not in views:
+        if node not in views and not _is_constant(node):
             runs[level].append(node)
     return runs
+
+
+def _is_constant(node: Node) -> bool:
+    """Like a view, it is made only where torch needs it."""
+    return node.op == "get_attr" or node.target is torch.ops.aten.lift_fresh_copy.default
 
 
 def _with_views(run: list[Node], views: set[Node]) -> set[Node]:

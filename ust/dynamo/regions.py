@@ -160,8 +160,6 @@ class _Splitter:
         self.assignments.append(Assignment(output, whole, dtype))
 
     def _is_worth_storing(self, node: Expression, loops: int, nested: bool, is_whole: bool) -> bool:
-        if not {d for each in accesses(node) for d in each.indices} >= set(node.free):
-            return False  # nothing would give it its shape
         if len(node.free) < loops:
             reduces = any(isinstance(each, Reduce) for each in nodes(node))
             return reduces or (bool(node.free) and (nested or is_costly(node)))

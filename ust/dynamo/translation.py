@@ -69,6 +69,8 @@ def is_understood(node: Node) -> bool:
     """Whether its rule takes it, which is found by trying. An item goes with its tuple."""
     if not (rule := _rule_in(VIEWS, node) or _rule_in(RULES, node)):
         return False
+    if node.kwargs.get("pin_memory"):
+        return False
     like: Any = node.meta.get("val")
     results = like if isinstance(like, tuple | list) else [like]
     if not all(_is_plain(each) and each.numel() for each in results):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ust.codegen.cuda.launch import cupy, gpu
-from ust.codegen.expression import Assignment, Reduce, accesses, nodes
+from ust.codegen.expression import Assignment, Literal, Reduce, accesses, nodes, substitute
 from ust.codegen.schedule import ScheduleError
 from ust.codegen.support import EVERYWHERE, support
 from ust.codegen.target import Target, host
@@ -104,11 +104,12 @@ def _joins(patterns: dict[str, str], fusion: Fusion) -> bool:
             and support(part, patterns) == EVERYWHERE
             for part in terms or [assignment.value]
         )
+        beside = substitute(assignment.value, dict.fromkeys(assignment.reductions, Literal(0)))
         joins |= (
             len(stored) > 1
             or len(orders) > 1
             or outside
-            or bool(read and not terms and not assignment.pattern)
+            or not (assignment.pattern or set(read).isdisjoint(accesses(beside)))
         )
         if assignment.pattern:
             patterns[assignment.output.operand] = patterns[assignment.pattern.operand]
