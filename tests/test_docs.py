@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     "docs/gradients.md",
     "README.md",
+    "docs/compile.md",
     "docs/formats.md",
     "docs/schedules.md",
     "docs/operations.md",
