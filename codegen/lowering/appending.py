@@ -136,7 +136,10 @@ class _Appender:
             present = self.builder.let("present", broadcast(present & values.point.mask, lanes))
             end = self.builder.let("end", position + lane_count(present))
             fits = self.builder.let("fits", present & (end <= self.limit))
-            position = self.builder.packed(position, fits)
+            # Even with every lane off, a store to an unmapped page takes hundreds of cycles.
+            position = self.builder.packed(
+                self.builder.let("place", position.min(self.limit)), fits
+            )
         else:
             end = position + cast(present, INT64)
             fits = fits or self.builder.let("fits", position < self.limit)
