@@ -20,6 +20,7 @@ from ust.superopt.interpreter import Interpreter, Operand, Reals
 from ust.superopt.search import Example, Settings, search
 from ust.superopt.symbols import Symbols
 from ust.superopt.verification import agrees, prove
+from ust.superoptimizer import checks
 from ust.superoptimizer.checks import HardInputs, matches_float64
 from ust.superoptimizer.execution import Executable
 from ust.superoptimizer.problems import Problem
@@ -335,6 +336,15 @@ def test_float64_catches_a_wrong_kernel():
     )
     assert matches_float64(problem, plan, executable(problem, plan))
     assert not matches_float64(problem, plan, executable(problem, wrong))
+
+
+def test_a_plan_that_only_tiles_make_fit_is_checked_without_its_intermediates(monkeypatch):
+    monkeypatch.setattr(checks, "_MOST_BYTES", 0)
+    monkeypatch.setattr(checks, "evaluate", None)
+    problem, frontier = searched(lambda X, W: ust.tanh(X @ W), dense(9, 30), dense(30, 20))
+    plan = best(frontier, problem.example)
+    assert matches_float64(problem, plan, executable(problem, plan))
+    assert not matches_float64(problem, plan, lambda operands, poisoned: [np.full(3, np.nan)])
 
 
 def test_hard_inputs_catch_what_exact_numbers_cannot():

@@ -9,10 +9,13 @@ import numpy as np
 
 from ust.codegen.expression import Stored, masked, nodes
 from ust.codegen.kernel.operators import converted
+from ust.codegen.schedule import ScheduleError
 from ust.formats.devices import device_name
 from ust.formats.dtypes import Array, DType, accumulator_type, is_bfloat16
 from ust.formats.format import as_format
+from ust.planner import memory
 from ust.planner.formula import Formula
+from ust.superopt.costs import Sizes
 from ust.superopt.fields import random_pattern
 from ust.superopt.guards import unguarded, wide
 from ust.superopt.interpreter import Interpreter, Operand, Reals, widened
@@ -28,6 +31,7 @@ _LEEWAY = 32  # times the error of the program as written
 _SIDES = 37, 19, 11, 7, 5, 3, 2  # of the small operands
 _MOST_POINTS = 2**17  # of the widest nest of loops over them
 _TILE = 4
+_MOST_BYTES = memory.PHYSICAL / 32  # of intermediates, before they are widened
 _HARD: dict[str, Callable[[Array], Array]] = {
     "ordinary values": lambda normal: normal,
     "positive values": lambda normal: abs(normal) / 2 + 0.1,
@@ -61,9 +65,23 @@ def _scale(values: Array) -> float:
     return _distance(np.zeros_like(values), values)
 
 
+def objection(executable: Executable, hard: "HardInputs") -> str:
+    """Why a plan must not win, if there is a reason."""
+    try:
+        if kind := hard.failure(executable.plan):
+            return f"less accurate on {kind}"
+        matches = matches_float64(executable.problem, executable.plan, executable)
+    except (ScheduleError, MemoryError) as error:
+        return f"cannot be checked: {error}"
+    return "" if matches else "differs from float64"
+
+
 def matches_float64(problem: Problem, plan: SGraph, executable: Executable) -> bool:
     """Whether the compiled plan, with its results poisoned first, gives what the planner does."""
     results = executable(problem.given, poisoned=True)
+    if plan.memory(Sizes.of(*problem.example), tiled=False) > _MOST_BYTES:
+        # Only tiles make it fit. The poison must be gone, and small operands have shown the rest.
+        return results is not None and not any(np.isnan(_values(x)).any() for x in results)
     operands = problem.prepared(problem.given)
     for result, found in zip(problem.program.results, results or ()):
         value, indices = wide(unguarded(plan.inlined(result.output))), result.output.free

@@ -44,6 +44,20 @@ class Executable:
         operands, out = self.problem.prepared(operands), self._poison() if poisoned else {}
         return self._run(self._segments, operands, out) or self._run(self._widened, operands, out)
 
+    def __str__(self) -> str:
+        lines = [f"convert {name} to {format}" for name, format in self.problem.formats.items()]
+        lines += (kernel.text(tiles) for kernel, tiles in zip(self.plan.kernels, self.tiles))
+        return "\n".join(lines)
+
+    @property
+    def summary(self) -> str:
+        """How many steps each kernel has, and its tile."""
+        kernels = []
+        for kernel, tiles in zip(self.plan.kernels, self.tiles):
+            tile = f" in {'x'.join(map(str, tiles.values()))}" if tiles else ""
+            kernels.append("library" if kernel.library else f"{len(kernel.steps)}{tile}")
+        return f"steps {' + '.join(kernels)}" + ", converting" * bool(self.problem.formats)
+
     @property
     def fusions(self) -> list[Fusion]:
         """The whole plan, for a caller who runs it among other kernels and heeds its alarm."""

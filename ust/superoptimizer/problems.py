@@ -6,14 +6,15 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from ust.codegen.expression import ORIGIN, Access, accesses
+from ust.codegen.expression import ORIGIN, Access, Apply, Reduce, accesses, nodes
 from ust.codegen.support import EVERYWHERE, support
 from ust.codegen.tracing.symbols import as_number
 from ust.formats.axes import Dimension, standard_dimensions
 from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import ArrayType
 from ust.planner.formula import Formula
-from ust.superopt.program import Program, size_of
+from ust.superopt.costs import Sizes
+from ust.superopt.program import Program, domain_of, size_of
 from ust.superopt.search import Example
 
 from .. import tracing
@@ -23,6 +24,7 @@ from ..sums import Sum
 from ..tensor import Tensor
 
 _CONVERSION = 3.0  # nanoseconds for each entry
+_BYTE = 2e-10  # seconds for each byte of an intermediate
 
 
 def kind_of(operand: Any) -> Any:
@@ -97,6 +99,16 @@ class Problem:
 
     def format(self, name: str) -> TensorFormat:
         return self.formats.get(name) or self.tensors[name].format
+
+    def as_written(self) -> tuple[float, float]:
+        """The bytes of the largest dense intermediate, and a low estimate of the seconds."""
+        sizes, volumes = Sizes.of(*self.example), [0.0]
+        for result in self.program.results:
+            parts = [each for each in nodes(result.value) if isinstance(each, Apply | Reduce)]
+            terms = {each.value for each in parts if isinstance(each, Reduce)}
+            dense = (x for x in parts if x not in terms and support(x, self.tensors) == EVERYWHERE)
+            volumes += (sizes.volume(map(domain_of, x.free)) * result.dtype.itemsize for x in dense)
+        return max(volumes), _BYTE * sum(volumes)
 
     def has_nan(self) -> bool:
         parts = (part for name in self.described for part in asarray(self.given[name]).parts)

@@ -4,8 +4,8 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from dataclasses import asdict, dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -13,15 +13,12 @@ import numpy as np
 
 from ust.codegen import cache
 from ust.codegen.cuda.launch import gpu
-from ust.codegen.expression import Apply, Reduce, nodes
 from ust.codegen.schedule import ScheduleError
-from ust.codegen.support import EVERYWHERE, support
 from ust.codegen.target import host
 from ust.planner import memory
 from ust.planner.threads import get_num_threads
 from ust.superopt import search, verification
 from ust.superopt.costs import Sizes
-from ust.superopt.program import domain_of
 from ust.superopt.pruning import LIMITS
 from ust.superopt.search import Frontier, Progress, Settings
 from ust.superopt.symbols import Symbols
@@ -30,7 +27,7 @@ from ust.superopt.tiles import Tiling, tiling
 from .. import tracing
 from ..interop.threads import follow_torch
 from ..timing import take_turn
-from .checks import HardInputs, matches_float64
+from .checks import HardInputs, objection
 from .execution import Executable, results_of
 from .problems import Problem
 from .progress import progress_bar
@@ -104,16 +101,17 @@ class Tuner:
                     search.remembered(each.program, each.example, self.settings, progress)
                     for each in self.problems
                 ]
-                outcome = json.loads(cache.fetch("a plan", self._key(), tune, compiles=False))
             except NotImplementedError as error:
                 return None, Report(str(self.problem.program), stopped=str(error))
+            try:
+                outcome = json.loads(cache.fetch("a plan", self._key(), tune, compiles=False))
             except _UnsettledError:
                 outcome = fresh[0]
         choice = outcome["choice"] and _Choice(*outcome["choice"])
         executable = self._executable(choice) if choice else None
-        return executable, replace(
-            self._report(outcome, executable), tuned_before=not fresh, settled=self.is_settled
-        )
+        report = self._report(outcome, executable)
+        report.tuned_before, report.settled = not fresh, self.is_settled
+        return executable, report
 
     def _key(self) -> str:
         """Sizes count in classes, so that shapes of about one size share a choice."""
@@ -136,9 +134,8 @@ class Tuner:
     def _tune(self, progress: Progress) -> dict[str, Any]:
         self._started = perf_counter()
         ranked, entrants = self._ranked(), list[_Entrant]()
-        most = (
-            int(np.clip(ranked[0][0] / _WORTH_A_TRIAL, _FEWEST_TIMED, _MOST_TIMED)) if ranked else 0
-        )
+        least = ranked[0][0] if ranked else 0
+        most = min(max(int(least / _WORTH_A_TRIAL), _FEWEST_TIMED), _MOST_TIMED)
         for estimate, choice in ranked:
             if self._executable(choice).plan.rewrites in self._alarming:
                 continue
@@ -198,7 +195,7 @@ class Tuner:
     def _entered(self, choice: _Choice, estimate: float | None) -> Iterator[_Entrant]:
         """A plan with its first time, unless something is wrong with it."""
         problem, executable = self.problems[choice.layout], self._executable(choice)
-        self.trials.append(trial := Trial(_summary(executable), estimate))
+        self.trials.append(trial := Trial(executable.summary, estimate))
         if choice[:2] not in self._verdicts:
             random = np.random.default_rng()
             self._verdicts[choice[:2]] = verification.agrees(
@@ -229,7 +226,7 @@ class Tuner:
     def _baselines(self, entrants: list[_Entrant]) -> Iterator[_Entrant]:
         problem, best = self.problem, min((each.seconds for each in entrants), default=math.inf)
         planned = partial(results_of, problem.formulas, None, problem.given)
-        nbytes, seconds = self._as_written
+        nbytes, seconds = problem.as_written()
         kinds = _kinds(entrants[0].call()) if entrants else None
         for name, call in ((PLANNED, planned), (UNFUSED, self.unfused)):
             if call is None or (name == PLANNED and self.settings.native):
@@ -260,23 +257,6 @@ class Tuner:
                 else:
                     trial.note = "gives results of other types"
 
-    @cached_property
-    def _as_written(self) -> tuple[float, float]:
-        """The bytes of the largest dense intermediate, and a low estimate of the seconds."""
-        program, sizes = self.problem.program, Sizes.of(*self.problem.example)
-        volumes = [0.0]
-        for result in program.results:
-            parts = list(nodes(result.value))
-            summed = {each.value for each in parts if isinstance(each, Reduce)}
-            volumes += (
-                sizes.volume(map(domain_of, each.free)) * result.dtype.itemsize
-                for each in parts
-                if isinstance(each, Apply | Reduce)
-                and each not in summed
-                and support(each, program.sparse) == EVERYWHERE
-            )
-        return max(volumes), 2e-10 * sum(volumes)
-
     def _timed(self, entrant: _Entrant) -> _Entrant:
         """Other work on the machine only ever adds time, so each keeps its least."""
         library = self.problem.library
@@ -302,14 +282,10 @@ class Tuner:
         for entrant in _fastest(entrants):
             if entrant.choice is None or entrant.executable is None:
                 return entrant
-            problem, plan = entrant.executable.problem, entrant.executable.plan
-            if kind := hard[entrant.choice.layout].failure(plan):
-                entrant.trial.note = f"less accurate on {kind}"
-            elif not matches_float64(problem, plan, entrant.executable):
-                entrant.trial.note = "differs from float64"
-            else:
+            entrant.trial.note = objection(entrant.executable, hard[entrant.choice.layout])
+            if not entrant.trial.note:
                 return entrant
-            _log.debug("rejected a plan, since it %s:\n%s", entrant.trial.note, plan)
+            _log.debug("rejected a plan (%s):\n%s", entrant.trial.note, entrant.executable.plan)
         return None
 
     def _report(self, outcome: dict[str, Any], executable: Executable | None) -> Report:
@@ -332,14 +308,7 @@ class Tuner:
         )
         if executable is not None:
             problem, plan = executable.problem, executable.plan
-            conversions = [
-                f"convert {name} to {format}" for name, format in problem.formats.items()
-            ]
-            kernels = (kernel.text(tiles) for kernel, tiles in zip(plan.kernels, executable.tiles))
-            report.after, report.rewrites = (
-                "\n".join([*conversions, *kernels]),
-                sorted(plan.rewrites),
-            )
+            report.after, report.rewrites = str(executable), sorted(plan.rewrites)
             symbols = Symbols(problem.program)
             report.cost = {k: str(v) for k, v in symbols.readable(plan.cost(symbols.sizes)).items()}
         return report
@@ -355,15 +324,3 @@ def _kinds(results: Sequence[Any]) -> list[Any]:
 
 def _is_proved(executable: Executable) -> bool:
     return verification.prove(executable.problem.program, executable.plan)
-
-
-def _summary(executable: Executable) -> str:
-    """How many steps each kernel has, and its tile."""
-    kernels = (
-        "library"
-        if kernel.library
-        else f"{len(kernel.steps)}" + f" in {'x'.join(map(str, tiles.values()))}" * bool(tiles)
-        for kernel, tiles in zip(executable.plan.kernels, executable.tiles)
-    )
-    converts = ", converting" * bool(executable.problem.formats)
-    return f"steps {' + '.join(kernels)}{converts}"
