@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from functools import partial
 
 import click
@@ -178,6 +179,7 @@ SUITES = {
     "sizes": sizes,
     "inject": injecting,
 }
+warnings.filterwarnings("ignore", "Sparse CSR")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 

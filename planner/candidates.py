@@ -11,6 +11,11 @@ from .problem import NO_HINTS, Hints
 
 _NEAR_PANEL, _FAR_PANEL = 2**15, 2**19  # bytes of the dense operand: in L1, and in L2
 _LONGEST_SIDE = 8  # of a block
+# Panels whose rows may be put in order of length.
+_REGULAR = (
+    "(i, j) -> (i / 128: dense, j / {panel}: dense, "
+    "i % 128: compressed(unordered), j % {panel}: compressed)"
+)
 
 
 class Candidate(NamedTuple):
@@ -59,7 +64,9 @@ def layer_candidates(kept: Array, on_gpu: bool) -> Iterator[Candidate]:
     layout, height, width = partial(_layout, columns), _block_side(kept), _block_side(kept.T)
     found = [layout(), "bitmap", layout(height, width), layout(height, width, by_columns=True)]
     if not on_gpu:
-        found += (layout(min(height, 2), panel=panel) for panel in (128, 256) if panel < columns)
+        panels = [panel for panel in (128, 256) if panel < columns]
+        found += (layout(min(height, 4), panel=panel) for panel in panels)
+        found += (_REGULAR.format(panel=panel) for panel in panels)
     elif columns % 4 == 0 and (kept.reshape(-1, 4).sum(1, dtype="uint8") == 2).all():
         found += ["csr", "structured(2, 4)"]
     else:

@@ -7,7 +7,7 @@ matrix whose rows are the weight's columns, just before the product reads it.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import mul
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from ust.codegen.cpu import launch
 from ust.codegen.expression import Access, Assignment, Literal
@@ -19,13 +19,24 @@ from ust.formats.dtypes import Array
 
 from . import cpu_schedules, dense_schedules, memory
 from .cpu_program import CpuProgram
-from .layers import BAND, INPUT, INPUTS, OUTPUT, TOKEN, Layer, Run, dense_storages
+from .layers import (
+    BAND,
+    INPUT,
+    INPUTS,
+    OUTPUT,
+    TOKEN,
+    Layer,
+    Run,
+    dense_storages,
+    tiled_stage,
+    tiler_for,
+)
+from .overrides import Given
 from .problem import Problem
 from .program import SCRATCH
 from .splits import Split
 from .strategy import choose
 from .threads import get_num_threads, is_brief
-from .tiling import Tiler
 
 _BAND, _PADDED = Dimension("b"), "padded"
 
@@ -83,9 +94,7 @@ def _groups(layer: Layer, patches: Array, source: str) -> Iterator["_Bands"]:
     height, width = patches.shape[-2:]
     rows = min(range(1, max(1, BAND // width) + 1), key=lambda n: _band_cost(n, height, width))
     whole, rest = divmod(height, rows)
-    # A level that walks its parents together cannot be tiled.
-    interleaves = any(level.interleaves for level in layer.weight.format.levels)
-    if whole >= get_num_threads() and not interleaves:
+    if whole >= get_num_threads() and layer.can_be_tiled:
         yield _Bands(layer, patches, source, 0, rows, whole)
     else:
         yield from (_Bands(layer, patches, source, n * rows, rows, 1) for n in range(whole))
@@ -145,29 +154,23 @@ class _Bands:
         layer = replace(layer, hints=layer.hints._replace(tile=tile))
         self.product = layer.problem(*accesses, {"band": band, "out": out})
 
-    def stages(self) -> Iterator[Stage]:
+    def stages(self) -> list[Stage]:
         if self.count > 1:
-            tiler = Tiler({_BAND: 1}, host(), _nothing_to_hoist)
+            tiler = tiler_for({_BAND: 1})
             tiler.workspaces["band"] = self.band_bytes
             tiler.add(self.copy, self.copying, "a band of patches is copied")
             tiler.expand(self.product)
-            for name, nbytes in tiler.workspaces.items():
-                self._reserve(name, nbytes * tiler.threads)
-            yield tiler.steps(self.places)[0].stage
-            return
+            stage, self.scratch_bytes = tiled_stage(tiler, self.places)
+            return [stage]
         # If the weight's root runs along the channels, each thread sums over those that it copied.
         root, is_full = self.product.axes[0], self.product.sparse.format.levels[0].full
         sums = is_full and as_quotient(root)[0] == INPUT
         copy = _program(self.copy, Split(Dimension("c")), self.copying)
         product = _program(self.product, Split(root, private=True) if sums else None)
-        self.scratch_bytes = product.scratch_bytes
-        self._reserve("band", self.band_bytes)
-        yield from (*_stages(copy, self.places), *_stages(product, self.places))
-
-    def _reserve(self, name: str, nbytes: int) -> None:
-        itemsize = self.product.assignment.dtype.itemsize
-        self.places[name] = Place(SCRATCH, self.scratch_bytes // itemsize)
-        self.scratch_bytes += nbytes
+        start, itemsize = product.scratch_bytes, self.product.assignment.dtype.itemsize
+        places = self.places | {"band": Place(SCRATCH, start // itemsize)}
+        self.scratch_bytes = start + self.band_bytes
+        return [*_stages(copy, places), *_stages(product, places)]
 
 
 def _program(problem: Problem, split: Split | None, loops: Schedule | None = None) -> CpuProgram:
@@ -178,7 +181,7 @@ def _program(problem: Problem, split: Split | None, loops: Schedule | None = Non
         schedule = replace(loops, windows=split.windows)
         divided = replace(strategy, schedule=schedule, split=split, reason=split.reason)
         strategy = choose(problem, host(), divided)
-    return CpuProgram(problem, replace(strategy, packed={}), list(problem.types))
+    return CpuProgram(problem, Given(**vars(replace(strategy, packed={}))), list(problem.types))
 
 
 def _stages(program: CpuProgram, places: Mapping[str, Place]) -> list[Stage]:
@@ -195,7 +198,3 @@ def _moved(stage: Stage, places: Mapping[str, Place]) -> Stage:
         return place if start is None else Place(start.memory, start.offset + place.offset)
 
     return stage._replace(buffers={name: moved(place) for name, place in stage.buffers.items()})
-
-
-def _nothing_to_hoist(*_: object) -> NoReturn:
-    raise AssertionError("the only dense factor is the band's own")

@@ -4,17 +4,19 @@ Tokens are taken a band at a time, so that the part of the input in use stays ne
 program takes the addresses of the weight's values, the input, the bias and the output.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 import numpy as np
 
+from ust.codegen.cpu import launch
 from ust.codegen.expression import Access, Apply, Assignment, Expression, Reduce
-from ust.codegen.kernel.algebra import load
+from ust.codegen.kernel.algebra import constant, load
 from ust.codegen.kernel.builder import parameter
-from ust.codegen.kernel.nodes import ZERO, Buffer, Define, Kernel
+from ust.codegen.kernel.nodes import Buffer, Define, Kernel
+from ust.codegen.lowering.fusing import size_name
 from ust.codegen.lowering.operands import window_names
 from ust.codegen.stages import Place, Stage
 from ust.codegen.target import host
@@ -25,15 +27,20 @@ from ust.formats.storage import Storage
 from . import memory
 from .cpu_program import CpuProgram
 from .problem import Hints, Problem
+from .program import SCRATCH
 from .strategy import choose
+from .threads import get_num_threads
+from .tiling import Tiler
 
 Run: TypeAlias = Callable[[int, int, int, int], None]
 
 BAND = 128  # tokens or pixels
 _CAPACITIES = (1, 8, 16, 32, 64, BAND)
 INPUTS = ("weight", "x", "bias", "out")
-_LIMIT = Buffer("limit", INT64)
 TOKEN, OUTPUT, INPUT = map(Dimension, "tij")
+_SHARE, _GRAIN = 64, 16  # the most tokens that a thread takes by itself, and their unit
+_LIGHT = 200  # entries for each row and column
+_LIMITS, _LIMITED = Buffer("limits", INT64), (window_names(TOKEN)[1], size_name(TOKEN))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +56,10 @@ class Layer:
     def compute(self) -> DType:
         wider = max(self.dtype, self.weight.val.dtype, key=lambda dtype: dtype.itemsize)
         return accumulator_type(wider)
+
+    @property
+    def can_be_tiled(self) -> bool:
+        return not any(level.interleaves for level in self.weight.format.levels)
 
     def problem(self, x: Access, out: Access, layouts: dict[str, Array]) -> Problem:
         value: Expression = Reduce(Apply("mul", (Access("weight", (OUTPUT, INPUT)), x)), (INPUT,))
@@ -68,51 +79,98 @@ def dense_storages(**layouts: Array) -> dict[str, Storage]:
 class OverTokens:
     """`out[t, i] = sum[j](weight[i, j] * x[t, j]) + bias[i]`, for any number of tokens.
 
-    Planning takes a hundred times as long as a small product, so a few programs serve them all.
+    Planning takes a hundred times as long as a small product, so a few programs serve them all:
+    each is made for some capacity, and a call says how much of it to use.
     """
 
     def __init__(self, layer: Layer) -> None:
-        self._layer = layer
-        self._programs: dict[int, Callable[..., None]] = {}
+        self._layer, self._threads = layer, get_num_threads()
+        self._programs: dict[int | None, Callable[..., None]] = {}
+        # Threads that take tokens of their own hand each other nothing, but each reads the whole
+        # weight. That pays if the product is light for its input and output.
+        is_light = layer.weight.val.size <= _LIGHT * sum(layer.weight.shape)
+        self._divides = self._threads > 1 and is_light and layer.can_be_tiled
 
     def bind(self, tokens: int) -> Run:
-        if tokens <= BAND:
-            return partial(self._program(tokens), np.array(tokens, INT64))
-        whole, rest = divmod(tokens, BAND)
-        bands = [self.bind(BAND)] * whole + [self.bind(count) for count in [rest] if count]
-        written, read = (BAND * n * self._layer.dtype.itemsize for n in self._layer.weight.shape)
+        threads, itemsize = self._threads, self._layer.dtype.itemsize
+        share = -(-tokens // (threads * _GRAIN)) * _GRAIN
+        divides = self._divides and share > _GRAIN and tokens > (threads - 1) * min(share, _SHARE)
+        band = threads * _SHARE if divides else BAND
+        if tokens <= band:
+            capacity = None if divides else next(each for each in _CAPACITIES if tokens <= each)
+            if capacity not in self._programs:
+                self._programs[capacity] = (
+                    self._by_rows(capacity) if capacity else self._by_tokens()
+                )
+            return partial(self._programs[capacity], np.array([tokens, share], INT64))
+        whole, rest = divmod(tokens, band)
+        bands = [self.bind(band)] * whole + [self.bind(count) for count in [rest] if count]
+        written, read = (band * extent * itemsize for extent in self._layer.weight.shape)
 
         def run(values: int, x: int, bias: int, out: int) -> None:
-            for n, band in enumerate(bands):
-                band(values, x + n * read, bias, out + n * written)
+            for n, each in enumerate(bands):
+                each(values, x + n * read, bias, out + n * written)
 
         return run
 
-    def _program(self, tokens: int) -> Callable[..., None]:
-        layer, capacity = self._layer, next(each for each in _CAPACITIES if tokens <= each)
-        if capacity not in self._programs:
-            out, x = (memory.layout((capacity, n), layer.dtype, [0, 1]) for n in layer.weight.shape)
-            accesses = Access("x", (TOKEN, INPUT)), Access("out", (TOKEN, OUTPUT))
-            problem = layer.problem(*accesses, {"x": x, "out": out})
-            program = CpuProgram(problem, choose(problem, host()), (_LIMIT.name, *INPUTS))
-            program.steps = [step._replace(stage=_limited(step.stage)) for step in program.steps]
-            self._programs[capacity] = program.compile()
-        return self._programs[capacity]
+    def _problem(self, tokens: int) -> Problem:
+        layer = self._layer
+        out, x = (memory.layout((tokens, n), layer.dtype, [0, 1]) for n in layer.weight.shape)
+        accesses = Access("x", (TOKEN, INPUT)), Access("out", (TOKEN, OUTPUT))
+        return layer.problem(*accesses, {"x": x, "out": out})
+
+    def _by_rows(self, capacity: int) -> Callable[..., None]:
+        problem = self._problem(capacity)
+        program = CpuProgram(problem, choose(problem, host()), (_LIMITS.name, *INPUTS))
+        program.steps = [step._replace(stage=_limited(step.stage)) for step in program.steps]
+        return program.compile()
+
+    def _by_tokens(self) -> Callable[..., None]:
+        tiler = tiler_for({TOKEN: _SHARE})
+        tiler.expand(self._problem(self._threads * _SHARE))
+        stage, nbytes = tiled_stage(tiler, {name: Place(name) for name in INPUTS})
+        native = launch.prepare([_limited(stage)], [SCRATCH, _LIMITS.name, *INPUTS], False)
+        return lambda *inputs: native(memory.scratch(nbytes), *inputs)
+
+
+def tiler_for(tiles: Mapping[Dimension, int]) -> Tiler:
+    def hoist(*_: object) -> NoReturn:
+        raise AssertionError("a layer's only dense factor varies from tile to tile")
+
+    return Tiler(tiles, host(), hoist)
+
+
+def tiled_stage(tiler: Tiler, places: Mapping[str, Place]) -> tuple[Stage, int]:
+    """The stage, and the bytes of scratch memory that its workspaces take."""
+    storages = {
+        name: each for problem, *_ in tiler.parts for name, each in problem.storages.items()
+    }
+    places, start = dict(places), 0
+    for name, nbytes in tiler.workspaces.items():
+        places[name] = Place(SCRATCH, start // storages[name].val.itemsize)
+        start += nbytes * tiler.threads
+    return tiler.steps(places)[0].stage, start
 
 
 def _limited(stage: Stage) -> Stage:
-    """A stage that leaves out the tokens past a number that each call gives."""
-    stop = window_names(TOKEN)[1]
+    """A stage for which each call limits the number of tokens, and how many make a tile."""
+    given = {_at_most(name): stage.scalars[name] for name in _LIMITED if name in stage.scalars}
     return stage._replace(
-        kernel=_with_limit(stage.kernel, stop),
-        buffers={**stage.buffers, _LIMIT.name: Place(_LIMIT.name)},
-        scalars={**stage.scalars, f"{stop}_at_most": stage.scalars[stop]},
+        kernel=_with_limits(stage.kernel),
+        buffers={**stage.buffers, _LIMITS.name: Place(_LIMITS.name)},
+        scalars={**stage.scalars, **given},
     )
 
 
+def _at_most(scalar: str) -> str:
+    return f"{scalar}_at_most"
+
+
 @lru_cache(maxsize=1024)
-def _with_limit(kernel: Kernel, scalar: str) -> Kernel:
-    old, given = parameter(scalar), parameter(f"{scalar}_at_most")
-    parameters = _LIMIT, *(given if each == old else each for each in kernel.parameters)
-    limit = Define(old, given.min(load(_LIMIT, ZERO)))
-    return replace(kernel, parameters=parameters, body=(limit, *kernel.body))
+def _with_limits(kernel: Kernel) -> Kernel:
+    parameters, definitions = list(kernel.parameters), []
+    for n, name in enumerate(_LIMITED):
+        if (scalar := parameter(name)) in parameters:
+            given = parameters[parameters.index(scalar)] = parameter(_at_most(name))
+            definitions.append(Define(scalar, given.min(load(_LIMITS, constant(n)))))
+    return replace(kernel, parameters=(_LIMITS, *parameters), body=(*definitions, *kernel.body))

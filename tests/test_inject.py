@@ -22,6 +22,7 @@ from torch_support import (  # noqa: E402
 import ust.torch  # noqa: E402
 from ust.torch import choice  # noqa: E402
 
+BY_LENGTH = "(i, j) -> (j / 8: dense, i: compressed(unordered), j % 8: compressed)"
 X = torch.randn(5, 24, generator=torch.Generator().manual_seed(1))
 
 
@@ -42,12 +43,13 @@ def clock(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "format", ["csr", "csc", "coo", PANELS, "bitmap", "bsr(4, 3)", "ell", "dia + csr"]
+    "format",
+    ["csr", "csc", "coo", PANELS, BY_LENGTH, "bitmap", "bsr(4, 3)", "sell(4, 8)", "dia + csr"],
 )
-def test_any_format_serves_any_batch(format, monkeypatch):
+def test_any_format_serves_any_batch(format, monkeypatch, eager_threads):
     model, dense = injected(perceptron(), X, format)
     with torch.no_grad(), only_kernels(monkeypatch):
-        for shape in [(24,), (0, 24), (2, 3, 24), (133, 24)]:
+        for shape in [(24,), (0, 24), (2, 3, 24), (70, 24), (197, 24)]:
             x = torch.randn(shape)
             assert_close(model(x), dense(x))
         assert_close(model(X.T.contiguous().T), dense(X))
@@ -56,7 +58,7 @@ def test_any_format_serves_any_batch(format, monkeypatch):
 def test_new_batch_sizes_compile_little():
     model, dense = injected(perceptron(), X, PANELS)
     with torch.no_grad():
-        for tokens in (1, 2, 3, 7, 12, 24, 50, 100):
+        for tokens in (1, 3, 12, 24, 33, 50, 100, 128):
             model(torch.randn(tokens, 24))
         before = ust.cache.info()
         for tokens in range(1, 300, 7):

@@ -17,6 +17,7 @@ from ust.planner import threads
 from ust.planner.candidates import Candidate
 from ust.planner.layers import OverTokens
 from ust.planner.problem import Hints
+from ust.planner.regularity import by_length
 
 from .. import state
 from ..creation import asarray
@@ -58,6 +59,8 @@ class Layout:
         """With an entry wherever `kept` is true. Raises ValueError if the format cannot hold it."""
         matrix = (kept.T if flipped else kept.flatten(1)).contiguous().cpu().numpy()
         slots = asarray(matrix, candidate.format, copy=True)
+        if len(slots.parts) == 1:
+            slots = Tensor(slots._current().derive(lambda each: by_length(each, candidate.format)))
         with torch.inference_mode(False):
             real = torch.from_numpy(np.concatenate([part.val.ravel() for part in slots.parts]))
         fill = None if real.all() else real

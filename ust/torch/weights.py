@@ -48,7 +48,7 @@ class Weight:
         if torch.equal(kept := kept.cpu(), old.kept()):
             return
         try:
-            new = Layout.of(kept, Candidate(old.format.canonical, old.hints), old.flipped)
+            new = Layout.of(kept, Candidate(old.format, old.hints), old.flipped)
         except ValueError:  # such as n:m with too many entries
             new = Layout.of(kept, Candidate(as_format("csr", 2)), old.flipped)
         self.layout, values.grad = new, None
