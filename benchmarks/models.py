@@ -66,6 +66,12 @@ class CsrLinear(nn.Module):
         return self.multiply(x.view(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
+def csr_parameter(layer, tokens):
+    """The usual way to use CSR: in place of the weight, through `F.linear`."""
+    layer.weight = nn.Parameter(layer.weight.detach().to_sparse_csr(), requires_grad=False)
+    return layer
+
+
 def with_layers(model, kind, tokens):
     model = copy.deepcopy(model)
     for parent in list(model.modules()):
@@ -91,6 +97,8 @@ def compare(model, x, report, with_peers=True):
     if with_peers:
         models["oneDNN"] = with_layers(model, OneDnnLinear, x.numel())
         models["torch CSR"] = with_layers(model, CsrLinear, x.numel())
+    if x.numel() == 1:
+        models["a CSR parameter"] = with_layers(model, csr_parameter, 1)
     expected = model(x).last_hidden_state
     for name, each in models.items():
         if (each(x).last_hidden_state - expected).abs().max() > 1e-4 * expected.abs().max():
@@ -120,7 +128,7 @@ def smollm(report):
     """SmolLM2-135M without its tied head, on one token."""
     report.start(work := "SmolLM2, 90% zeros")
     compare(pruned(SMOL, 0.9), tokens(1), report)
-    for peer in ("eager", "oneDNN", "torch CSR"):
+    for peer in ("eager", "oneDNN", "torch CSR", "a CSR parameter"):
         report.compare(work, peer)
 
 

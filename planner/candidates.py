@@ -64,7 +64,7 @@ def layer_candidates(kept: Array, on_gpu: bool) -> Iterator[Candidate]:
     layout, height, width = partial(_layout, columns), _block_side(kept), _block_side(kept.T)
     found = [layout(), "bitmap", layout(height, width), layout(height, width, by_columns=True)]
     if not on_gpu:
-        panels = [panel for panel in (128, 256) if panel < columns]
+        panels = [panel for panel in (128, 192) if panel < columns]
         found += (layout(min(height, 4), panel=panel) for panel in panels)
         found += (_REGULAR.format(panel=panel) for panel in panels)
     elif columns % 4 == 0 and (kept.reshape(-1, 4).sum(1, dtype="uint8") == 2).all():

@@ -90,7 +90,10 @@ class _LevelTiler(dense_schedules.Tiler):
         *loops, last = self.loops
         if last.steps == (Step(),):
             last = self._unrolled(last, accumulators=most * jammed)
-        return [Loop(vector, self.tiles(counts, lanes)), *loops, last]
+        steps = self.tiles(counts, lanes)
+        if self.problem.tiles.get(vector) == most * lanes:  # nearly every tile is whole
+            steps = tuple(dict.fromkeys([Step(most, lanes), *steps]))
+        return [Loop(vector, steps), *loops, last]
 
     def _gains_by_panels(self, tile: int) -> bool:
         """Whether rows that are cut into panels should be walked one panel at a time.
@@ -151,7 +154,9 @@ class _LevelTiler(dense_schedules.Tiler):
         full = self.format.levels[k].full
         if full and isinstance(loop.axis, Remainder) and loop.axis.divisor * accumulators <= 32:
             return replace(loop, steps=self.tiles([loop.axis.divisor], 1))
-        if self._terms(k) < {1: 2, 4: 24}.get(accumulators, inf):
+        # Unrolling adds a branch, which costs little if the rows are in order of length.
+        regular = k and not self.format.levels[k - 1].ordered and self.format.levels[k].branches
+        if self._terms(k) < {1: 2, 4: 8 if regular else 24}.get(accumulators, inf):
             return loop
         # Four entries at a time: their values take one load, and their sums do not wait in line.
         turns = 4 if accumulators == 1 else 2

@@ -39,7 +39,7 @@ _CAPACITIES = (1, 8, 16, 32, 64, BAND)
 INPUTS = ("weight", "x", "bias", "out")
 TOKEN, OUTPUT, INPUT = map(Dimension, "tij")
 _SHARE, _GRAIN = 64, 16  # the most tokens that a thread takes by itself, and their unit
-_LIGHT = 200  # entries for each row and column
+_LIGHT = 400  # entries for each row and column
 _LIMITS, _LIMITED = Buffer("limits", INT64), (window_names(TOKEN)[1], size_name(TOKEN))
 
 

@@ -14,6 +14,7 @@ PAGES = [
     "docs/formats.md",
     "docs/schedules.md",
     "docs/operations.md",
+    "docs/pytorch.md",
     "docs/tensors.md",
     "docs/tuning.md",
 ]

@@ -21,6 +21,7 @@ from torch_support import (  # noqa: E402
     is_sparse,
     only_kernels,
     perceptron,
+    pretend_cuda,
 )
 
 import ust.torch  # noqa: E402
@@ -143,6 +144,22 @@ def test_bad_operands_never_reach_a_kernel(pair):
         layer.weight_values.data = torch.ones(3)
         with pytest.raises(RuntimeError, match="stores 192 values"):
             layer(X)
+
+
+@pytest.mark.parametrize("format", ["csr", "bitmap"])
+def test_the_path_for_cuda(format, gpu, monkeypatch):
+    """Without a device, the stand-in runs the GPU's kernels on the host's memory."""
+    model, dense = injected(perceptron(), X, format)
+    x = X.clone().requires_grad_()
+    expected = [y := dense(x), *torch.autograd.grad(y.sum(), [x, dense[0].weight])]
+    expected[2] = model[0].weight.weight.layout.gather(expected[2])
+    if gpu is None:
+        model, x = model.cuda(), x.cuda()
+    else:
+        pretend_cuda(monkeypatch)
+    found = [y := model(x), *torch.autograd.grad(y.sum(), [x, model[0].weight_values])]
+    assert_close([each.cpu() for each in found], expected)
+    assert gpu is None or len(gpu.launches) >= 5
 
 
 class Outputs(torch.utils.data.Dataset):

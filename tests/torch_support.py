@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import ust.torch
+from ust.codegen.cuda import lifetimes
+from ust.interop import torch_dense, torch_tensors
 from ust.torch import layouts, programs
 
 PANELS = "(i, j) -> (j / 8: dense, i: dense, j % 8: compressed)"
@@ -49,3 +51,16 @@ def only_kernels(monkeypatch):
             patch.setattr(programs, name, counted(getattr(programs, name)))
         yield calls
     assert calls
+
+
+def pretend_cuda(monkeypatch):
+    """Make ust take every torch tensor for one on a GPU."""
+    library, on = torch_dense.TorchOnGpu(0), layouts.Layout.on
+    monkeypatch.setattr(lifetimes, "_current_streams", set())
+    for module in (torch_dense, torch_tensors):
+        monkeypatch.setattr(module, "library_of", lambda tensor: library)
+    monkeypatch.setattr(torch_dense, "device_name", lambda device: "cpu")
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0x70, raising=False)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(layouts.Layout, "on", lambda self, device: on(self, torch.device("cuda")))
+    monkeypatch.setattr(torch, "from_dlpack", lambda array: torch.from_numpy(array.get()))
