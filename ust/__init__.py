@@ -33,6 +33,7 @@ from .structure import (
 )
 from .tensor import Tensor
 from .tuning import tune
+from .uncompiled import uncompiled as _uncompiled
 
 __all__ = [
     "Batch",
@@ -75,6 +76,9 @@ __all__ = [
     "tune",
 ]
 __all__ += functions.__all__
+
+for _name in __all__:
+    _uncompiled(globals()[_name])
 
 # Pickles name it, and must open wherever it comes to be defined.
 TensorFormat.__module__ = __name__

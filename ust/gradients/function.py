@@ -18,6 +18,7 @@ from ..interop.torch_dense import as_numpy, library_of
 from ..interop.view import Origin
 from ..sums import Sum
 from ..tensor import Tensor
+from ..uncompiled import uncompiled
 from .carriers import as_operand, as_torch, carrying
 
 
@@ -164,9 +165,12 @@ class Evaluation(torch.autograd.Function):
         return result.values
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, cotangent: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if cotangent is None:
             return (None,) * len(ctx.needs_input_grad)
+        if torch._C._functorch.is_legacy_batchedtensor(cotangent):
+            raise NotImplementedError("ust has no batched gradients; pass `vectorize=False`")
         needed = ctx.needs_input_grad[2:]
         return None, None, *ctx.record.gradients(cotangent, ctx.saved_tensors, needed)
 

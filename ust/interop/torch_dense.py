@@ -36,7 +36,16 @@ def library(device: Device) -> "Torch":
     return Torch() if device is None else TorchOnGpu(device)
 
 
+def check_transforms() -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            "ust does not run under the transforms of `torch.func`; use `torch.autograd.grad` or "
+            "`torch.autograd.functional` for derivatives, and a batch axis for `vmap`"
+        )
+
+
 def check_gradient(tensor: torch.Tensor) -> None:
+    check_transforms()
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             "the tensor requires a gradient, which this call does not record; "

@@ -17,7 +17,7 @@ from ust.formats.validation import validated, whole_root
 from ust.planner import memory
 from ust.planner.conversion import convert
 
-from .torch_dense import library, library_of
+from .torch_dense import check_transforms, library, library_of
 from .view import Origin, View, in_layout, never, shares_all
 
 _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
@@ -25,6 +25,7 @@ _BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
 
 
 def view(tensor: torch.Tensor) -> View:
+    check_transforms()
     owner, stamp = library_of(tensor), _stamp(tensor)
     parts = _parts(tensor)
     plain = [owner.native(part) for part in parts]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 
@@ -14,12 +12,11 @@ from ..gradients.carriers import as_torch
 from ..interop import View
 from ..interop.torch_dense import torch_type
 from ..tensor import Tensor
+from ..uncompiled import uncompiled
 from .equivalents import EQUIVALENTS, Function, named
 from .shortcuts import SHORTCUTS
 from .structures import Structure, as_csr, built
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Options = Mapping[str, Any] | None
 
 _METADATA = frozenset(
@@ -28,19 +25,6 @@ _METADATA = frozenset(
     for function in named(name)
 )
 _CONSTRUCTOR = torch.ops.aten.sparse_compressed_tensor.comp_plain_value_size
-
-
-def _eager(function: Callable[P, T]) -> Callable[P, T]:
-    """Never traced by `torch.compile`, whose own switch takes a second to import."""
-    disabled: list[Callable[P, T]] = []
-
-    @wraps(function)
-    def call(*arguments: P.args, **options: P.kwargs) -> T:
-        if not disabled and "torch._dynamo" in sys.modules:
-            disabled.append(torch.compiler.disable(function))  # type: ignore[no-untyped-call]
-        return (disabled[0] if disabled else function)(*arguments, **options)
-
-    return call
 
 
 def wrap(matrix: Any) -> Wrapped:
@@ -80,7 +64,7 @@ class Wrapped(torch.Tensor):
     def _plain(self) -> torch.Tensor:
         return as_csr(self.tensor).to_torch() if self._source is None else self._source
 
-    @_eager
+    @uncompiled
     def _indices_of(self, name: str) -> Indices:
         view = as_csr(self.tensor)._current().bare()
         return Indices(getattr(Structure.of(view), name), view)
@@ -91,7 +75,7 @@ class Wrapped(torch.Tensor):
     def col_indices(self) -> torch.Tensor:
         return self._indices_of("crd")
 
-    @_eager
+    @uncompiled
     def values(self) -> torch.Tensor:
         return as_torch(as_csr(self.tensor))
 
@@ -104,7 +88,7 @@ class Wrapped(torch.Tensor):
     __deepcopy__ = None  # type: ignore[assignment]
 
     @classmethod
-    @_eager
+    @uncompiled
     def __torch_function__(
         cls, function: Function, types: Any, arguments: Sequence[Any] = (), options: Options = None
     ) -> Any:
@@ -121,7 +105,7 @@ class Wrapped(torch.Tensor):
         return Wrapped(result) if result.ndim == 2 else result.to_torch()
 
     @classmethod
-    @_eager
+    @uncompiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Function, types: Any, arguments: Sequence[Any] = (), options: Options = None
     ) -> Any:
@@ -172,7 +156,7 @@ class Indices(torch.Tensor):
         return self._plain.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     @classmethod
-    @_eager
+    @uncompiled
     def __torch_function__(
         cls, function: Function, types: Any, arguments: Sequence[Any] = (), options: Options = None
     ) -> Any:
