@@ -169,6 +169,11 @@ class _Rules(NamedTuple):
                 dtype.kind == "c"
             ):
                 yield _Node(x, dtype), self._not_holomorphic(name, x, term, dtype)
+            case Apply("divide", (x, Apply("add", (Literal(1), Apply("exp", (power,)))) as below)):
+                # A sigmoid, whose `exp` may overflow. Link by link, that gives 0 * inf.
+                share = inverse(op("add", 1, op("exp", op("neg", power))))
+                yield _Node(x, dtype), self._times(term, [inverse(below)], dtype)
+                yield _Node(power, dtype), self._times(term, [-1, result, share], dtype)
             case Apply(_, operands):
                 for operand, slope in zip(operands, slopes(expression, result, dtype)):
                     if slope is not None:

@@ -95,9 +95,9 @@ def _power(a: Expression, b: Expression, y: Expression, dtype: DType) -> tuple[S
 
 
 def _extreme(own: Expression, other: Expression, largest: bool, dtype: DType) -> Slope:
-    """Ties share equally. A literal takes all of a tie, which makes `max(x, 0)` torch's ReLU."""
+    """Ties share equally. In `max(x, 0)` the zero takes all, which makes it torch's ReLU."""
     low, high = (own, other) if largest else (other, own)
-    if isinstance(other, Literal):
+    if largest and other == Literal(0):
         return [only(negated(compared("le", low, high, dtype)))]
     share = op("select", compared("eq", own, other, dtype), 0.5, 1)
     return [only(negated(compared("lt", low, high, dtype))), share]

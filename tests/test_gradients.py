@@ -278,3 +278,21 @@ def test_backward_frees_what_it_needed():
 def test_a_custom_reducer_is_refused():
     with pytest.raises(NotImplementedError, match="no derivative"):
         ust.matmul(B, leaf(4), semiring=(lambda a, b: a + b + a * b, ust.multiply, 0))
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "silu"])
+def test_an_activation_has_slopes_where_its_exponential_overflows(name):
+    x = torch.tensor([-1e4, -100, -20, 0, 20, 100, 1e4], requires_grad=True)
+
+    def derivatives(function):
+        (first,) = grad(function(x).sum(), x, create_graph=True)
+        return first, *grad(first.sum(), x)
+
+    assert_close(derivatives(getattr(ust, name)), derivatives(getattr(torch.nn.functional, name)))
+
+
+@pytest.mark.parametrize("limit", [1, 1.0, 3])
+@pytest.mark.parametrize("function", [ust.maximum, ust.minimum])
+def test_a_tie_with_a_number_is_shared_however_that_is_written(function, limit):
+    x = torch.tensor([float(limit)], requires_grad=True)
+    assert grad(function(x, limit), x)[0] == 0.5

@@ -89,3 +89,18 @@ def test_the_formula_depends_on_neither_sizes_nor_numbers():
         return trace(lambda x: ust.softmax(x @ x.T * scale) @ x, np.ones(shape)).formulas
 
     assert formulas((4, 4), 0.5) == formulas((3, 7), 0.25)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint64"])
+def test_clip_ignores_limits_beyond_the_type(dtype):
+    x = np.array([[0, 5, 100]], dtype)
+    for limits in [(-200, 7), (3, 300), (-1, 300)]:
+        result = ust.asarray(ust.clip(ust.asarray(x, "csr"), *limits)).to_numpy()
+        np.testing.assert_array_equal(result, x.clip(*limits), strict=True)
+
+
+@pytest.mark.parametrize("function", [np.isinf, np.isfinite])
+def test_a_huge_complex_value_is_finite(function):
+    x = np.array([0, 1.7e308 + 1.7e308j, complex(np.inf, np.nan), complex(1, np.nan), np.inf])
+    result = ust.asarray(function(ust.asarray(x, "coo"))).to_numpy()
+    np.testing.assert_array_equal(result, function(x))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -111,6 +112,10 @@ absolute, exp, sqrt = (
     _function("exp", "exp", "inexact"),
     _function("sqrt", "sqrt", "inexact"),
 )
+real, imag = _function("real", "real"), _function("imag", "imag")
+logical_and, logical_or, logical_xor = (
+    _function(name, f"logical_{name}", "logical") for name in ("and", "or", "xor")
+)
 erf, tanh = _function("erf", "erf", "inexact"), _function("tanh", "tanh", "inexact")
 
 
@@ -195,14 +200,26 @@ def isnan(x: Symbol) -> Symbol:
 
 
 def isinf(x: Symbol) -> Symbol:
-    return equal(absolute(x), x.trace.literal(math.inf))
+    return reduce(logical_or, (equal(size, x.trace.literal(math.inf)) for size in _sizes(x)))
 
 
 def isfinite(x: Symbol) -> Symbol:
-    return less(absolute(x), x.trace.literal(math.inf))
+    return reduce(logical_and, (less(size, x.trace.literal(math.inf)) for size in _sizes(x)))
+
+
+def _sizes(x: Symbol) -> list[Symbol]:
+    """Of each part, since the size of a finite complex value can overflow."""
+    return [absolute(part) for part in ([real(x), imag(x)] if x.dtype.kind == "c" else [x])]
 
 
 def clip(x: Symbol, low: Symbol | None, high: Symbol | None) -> Symbol:
+    """As in NumPy, a limit beyond the range of an integer type has no effect."""
+    if x.dtype.kind in "iu":
+        limits = np.iinfo(x.dtype)
+        if low is not None and type(low.number) is int and x.trace.read(low) < limits.min:
+            low = None
+        if high is not None and type(high.number) is int and x.trace.read(high) > limits.max:
+            high = None
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
@@ -251,11 +268,11 @@ _DEFINED: list[Any] = [
     *(add, subtract, multiply, divide, floor_divide, remainder, power, minimum, maximum),
     *(less, less_equal, greater, greater_equal, equal, not_equal, logical_not, invert),
     *(positive, negative, absolute, square, reciprocal, sqrt, rsqrt, exp, erf, tanh),
-    *(isnan, isinf, isfinite, relu, sigmoid, silu),
-    *(_function(name, name) for name in ("sign", "conj", "real", "imag", "floor", "ceil", "trunc")),
+    *(isnan, isinf, isfinite, relu, sigmoid, silu, real, imag),
+    *(logical_and, logical_or, logical_xor),
+    *(_function(name, name) for name in ("sign", "conj", "floor", "ceil", "trunc")),
     *(_function(name, name, "inexact") for name in _INEXACT.split()),
     *(_function(name, f"bitwise_{name}") for name in ("and", "or", "xor")),
-    *(_function(name, f"logical_{name}", "logical") for name in ("and", "or", "xor")),
 ]
 # Those of one or two operands and no options, by their public names.
 FUNCTIONS: dict[str, Function] = {function.__name__: function for function in _DEFINED}
