@@ -108,6 +108,7 @@ def test_garbled_text_gets_a_verdict(texts, seeds):
         ("for i", "for i" + " / 1" * 500, "nest at most"),
         ("= sum", "= " + "neg(" * 500, "nest at most"),
         ("= sum", "= " + "1 + " * 500 + "sum", "nest at most"),
+        ("= sum", "= " + "(" * 40 + "1" + (" + 1" * 40 + ")") * 40 + "* sum", "nest at most"),
         ("= sum", "= " + "(" * 5000, "words and signs"),
         ("for i", "for i: steps 33x1, 1x1", "copies must be"),
         ("for i", "for i: steps 1x128 masked", "lanes must be"),
@@ -123,6 +124,13 @@ def test_limits_are_refused_before_anything_is_generated(old, new, words, monkey
     monkeypatch.setattr("ust.schedules.checking.probes", None)
     refusals = schedules.check(re.sub(old, new, text, count=1)).refusals
     assert any(each.kind == "limit" and words in each.reason for each in refusals), refusals
+
+
+def test_huge_blocks_are_refused_or_checked_in_small(texts):
+    assert "least operands" in str(schedules.check(re.sub("([/%]) 4", rf"\1 {2**30}", texts[0])))
+    panels = "(i, j) -> (j / 65536: dense, i: dense, j % 65536: compressed)"
+    A = ust.asarray(np.eye(5), format=panels)
+    assert schedules.check(ust.plan(ust.matmul, A, np.ones((5, 9))).schedule)
 
 
 def test_another_version_is_refused(texts):

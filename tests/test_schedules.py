@@ -68,6 +68,11 @@ def test_the_planners_own_schedules_pass_and_read_back(seed):
     assert len(set(uncounted)) == 1
 
 
+def test_a_sum_to_one_number_passes():
+    text = schedules.export(ust.sum, ust.asarray(np.ones((50, 30)), format="csr"))
+    assert "nest " in text and schedules.check(text), text
+
+
 def test_a_plan_generates_what_its_schedule_says(operands):
     plan, head = ust.plan(ust.matmul, *operands), described(*operands)
     choices = "arithmetic strict | tasks one | for i | for k: steps 1x4, 1x1 | for j"

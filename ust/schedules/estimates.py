@@ -5,6 +5,7 @@ The figures are cycles of a recent x86 core. They rank schedules of one nest, so
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from ust.codegen.expression import Access, accesses
@@ -18,7 +19,7 @@ from ust.planner.threads import threads_for
 from .nests import Entry, Nest
 from .ordering import over_terms
 
-_CYCLE, _CALL = 0.27e-9, 1e-6  # seconds
+_CYCLE, _CALL = 0.23e-9, 1e-6  # seconds
 _PORTS, _SCALAR_PORTS, _LATENCY = 2, 3, 4
 _ITERATION, _LOOP, _RAGGED_LOOP = 0.5, 2, 10  # the last is mostly its mispredicted end
 _COPIED = 1 / 12  # for each byte
@@ -88,6 +89,8 @@ class _Model:
         self.once = writes_once(self.assignment, self.problem.types, self.schedule)
         self.terms = over_terms(self.problem, (loop.axis for loop in self.loops))
         self.lengths = list(map(self._length, self.loops))
+        sums = (replace(self.assignment, value=each) for each in self.assignment.reductions)
+        self.in_sums = sum(replace(self.problem, assignment=each).operations for each in sums)
         self.reads = [each for each in accesses(self.assignment.value) if each.indices]
 
     def _level(self, loop: Loop) -> int | None:
@@ -179,7 +182,8 @@ class _Model:
     def _body(self, steps: tuple[Step, ...]) -> float:
         sums = len(self.assignment.reductions)
         copies = math.prod(step.copies for step in steps) * self._registers(steps)
-        operations = max(self.problem.operations + sums * (not self.schedule.fused), 1)
+        operations = max(self.in_sums + sums * (not self.schedule.fused), sums)
+        operations = operations or max(self.problem.operations, 1)
         moves = sum(self._moves(each, steps) for each in self.reads)
         if not sums:
             moves += 2 * self._moves(self.assignment.output, steps)
@@ -194,10 +198,13 @@ class _Model:
         )
 
     def _finishing(self, steps: tuple[Step, ...]) -> float:
-        """Storing the sums; and before that, loading them or adding their lanes up."""
+        """Loading the sums or adding their lanes up, the rest of the expression, and storing."""
         moves = self._moves(self.assignment.output, steps) * (1 if self.once else 2)
         lanes = max((loop.steps[0].lanes for loop in self.loops[self.depth :]), default=1)
-        return moves * (1 + lanes.bit_length() - 1)
+        copies = math.prod(step.copies for step in steps) * self._registers(steps)
+        return (
+            moves * lanes.bit_length() + copies * (self.problem.operations - self.in_sums) / _PORTS
+        )
 
     def misses(self) -> float:
         """Cycles spent on bytes that each cache cannot keep between their uses."""
@@ -212,10 +219,10 @@ class _Model:
     def _traffic(self, access: Access, room: int) -> float:
         """Each visit to the outermost loops that touch at most `room` bytes fetches them again."""
         visits = 1.0
-        for depth, loop in enumerate(self.loops):
+        for depth in range(len(self.loops)):
             if (touched := self._footprint(access, depth)) <= room:
                 return touched * visits * bool(depth)
-            visits *= max(sum(trips for _, trips in self._trips(depth)), 1) if loop.steps else 1
+            visits *= max(sum(trips for _, trips in self._trips(depth)), 1)
         return self._footprint(access, len(self.loops)) * visits
 
     def _footprint(self, access: Access, depth: int) -> float:

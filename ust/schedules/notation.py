@@ -90,12 +90,17 @@ def quoted(text: str) -> str:
     return f"`{ascii(text[:40])[1:-1]}`" if text else "the end of the line"
 
 
+def _check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise Fault("limit", f"operators nest at most {MAX_DEPTH} deep")
+
+
 class Tokens:
     """One line, read from left to right."""
 
     def __init__(self, text: str) -> None:
         self._tokens = _TOKEN.findall(text)[::-1]
-        self._depth = 0
+        self._depth = self._operators = 0  # of parentheses, and in axes
         if len(self._tokens) > MAX_TOKENS:
             raise Fault("limit", f"a line has at most {MAX_TOKENS} words and signs")
 
@@ -165,42 +170,43 @@ class Tokens:
         return Access(self.name(), self.bracketed(self.index))
 
     def axis(self) -> Axis:
-        axis, depth = self._digit(), self._depth
+        axis = self._digit()
         while self.next in ("+", "-"):
-            self._deepen()
+            self._count_operator()
             axis = axis + self._digit() if self.expect("+", "-") == "+" else axis - self._digit()
-        self._depth = depth
         return axis
 
     def _digit(self) -> Axis:
         axis = self._enclosed(self.axis) if self.next == "(" else self.index()
-        depth = self._depth
         while self.next in ("/", "%"):
-            self._deepen()
+            self._count_operator()
             sign, divisor = self.expect("/", "%"), self.count("a divisor", 2**32)
             axis = axis // divisor if sign == "/" else axis % divisor
-        self._depth = depth
         return axis
 
-    def expression(self, tightness: int = 0) -> Expression:
-        if tightness == len(_INFIX):
-            return self._atom()
-        value, depth = self.expression(tightness + 1), self._depth
-        while operator := _INFIX[tightness].get(self.next):
-            self._deepen()
-            self._tokens.pop()
-            value = Apply(operator, (value, self.expression(tightness + 1)))
-        self._depth = depth
+    def _count_operator(self) -> None:
+        self._operators += 1
+        _check_depth(self._operators)
+
+    def expression(self) -> Expression:
+        level, depth = [value := self._infix()], 0
+        while level := [child for node in level for child in node.children]:
+            _check_depth(depth := depth + 1)
         return value
 
-    def _deepen(self) -> None:
-        self._depth += 1
-        if self._depth > MAX_DEPTH:
-            raise Fault("limit", f"operators nest at most {MAX_DEPTH} deep")
+    def _infix(self, tightness: int = 0) -> Expression:
+        if tightness == len(_INFIX):
+            return self._atom()
+        value = self._infix(tightness + 1)
+        while operator := _INFIX[tightness].get(self.next):
+            self._tokens.pop()
+            value = Apply(operator, (value, self._infix(tightness + 1)))
+        return value
 
     def _enclosed(self, read: Callable[[], T]) -> T:
         self.expect("(")
-        self._deepen()
+        self._depth += 1
+        _check_depth(self._depth)
         found = read()
         self._depth -= 1
         self.expect(")")

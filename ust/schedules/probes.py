@@ -10,12 +10,14 @@ import numpy as np
 from ust.codegen.schedule import Loop
 from ust.formats.axes import Axis, Dimension, Quotient, Remainder
 from ust.formats.dtypes import Array
-from ust.formats.storage import Storage
+from ust.formats.storage import Storage, level_sizes
 
 from .nests import Nest, Operand
+from .refusals import Fault
 from .samples import sample
 
 _LARGEST_BLOCK = 256  # a probe stays inside the first of any larger ones
+_MOST_POINTS, _MANY_INDICES = 2**23, 5
 _BLOCKED = 24  # coordinates, beyond which two blocks will do
 _FEW, _FEW_STORED = 3, 7  # iterations of a loop without steps
 
@@ -38,13 +40,24 @@ def probes(nest: Nest, loops: tuple[Loop, ...]) -> Iterator[Probe]:
         sizes |= {index: size + 1 for index, size in tiles.items()}
         fixed = {index: x.extent for x in loops if x.extent for index in x.axis.dimensions}
         sizes = _as_typed(nest, sizes) | fixed
+        _check_size(nest, sizes)
         longest = 2 * max(lengths.values(), default=1)
         yield Probe(sample([nest], sizes, partial(_ragged, random, longest), random, {}), tiles)
+
+
+def _check_size(nest: Nest, sizes: dict[Dimension, int]) -> None:
+    points = [math.prod(sizes.values())]
+    for name, type, *_ in nest.operands:
+        levels = zip(type.format.levels, level_sizes(type.format, nest.shape(name, sizes)))
+        points.append(math.prod(size for level, size in levels if level.full or level.fills))
+    if max(points) > _MOST_POINTS:
+        raise Fault("limit", f"the least operands that test it have over {_MOST_POINTS:,} points")
 
 
 def _length(nest: Nest, loop: Loop, is_long: bool) -> int:
     first, *rest = (step.size for step in loop.steps)
     few = _FEW_STORED if loop.axis in nest.outline.axes else _FEW
+    few = 2 if len(nest.sizes) > _MANY_INDICES else few
     if not is_long:
         return max(first * 3 // 8 + 1, few // 2)
     return max(first + min(first - 1, max(sum(rest), first // 2 + 1)), few, 2 * loop.lookahead + 1)

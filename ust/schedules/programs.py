@@ -1,6 +1,7 @@
 """Nests by themselves as stages, made by the planner's own programs from a schedule's choices."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from typing import NamedTuple
 
 from ust.codegen.expression import Access, Assignment
@@ -9,7 +10,7 @@ from ust.codegen.stages import Place, Stage
 from ust.codegen.target import Cpu
 from ust.formats.axes import Dimension
 from ust.formats.storage import Storage
-from ust.planner import memory
+from ust.planner import memory, threads
 from ust.planner.cpu_program import CpuProgram
 from ust.planner.gpu_program import GpuProgram
 from ust.planner.overrides import Given
@@ -29,6 +30,15 @@ class Staged(NamedTuple):
     workspaces: frozenset[str] = frozenset()  # those of which each thread has a part
 
 
+class _CpuProgram(CpuProgram):
+    """Only the nest is divided as if it were large, and not the planner's passes around it."""
+
+    def _dense(self, assignment: Assignment, reason: str) -> None:
+        context = copy_context()
+        context.run(threads.pretended.set, 0)
+        context.run(super()._dense, assignment, reason)
+
+
 def staged(
     entries: Sequence[Entry], storages: Mapping[str, Storage], tiles: Mapping[Dimension, int]
 ) -> Staged:
@@ -36,7 +46,7 @@ def staged(
     if isinstance(target := entries[0].nest.target, Cpu) and tiles:
         return _tiled(entries, dict(storages), tiles, target)
     (entry,) = entries
-    problem, kind = entry.nest.over(storages), CpuProgram if entry.nest.on_cpu else GpuProgram
+    problem, kind = entry.nest.over(storages), _CpuProgram if entry.nest.on_cpu else GpuProgram
     program = kind(problem, entry.choices.strategy(problem, target), list(problem.types))
     return Staged([step.stage for step in program.steps], {SCRATCH: program.scratch_bytes})
 

@@ -49,8 +49,8 @@ def _coverage(nest: Nest, choices: Choices) -> Iterator[Fault]:
         if axis not in axes:
             yield Fault("legality", f"no loop walks the stored level `{axis}`")
             return
-        known = closure(axes[: axes.index(axis)])
-        for above in (each for each in problem.axes[:k] if not determined(each, known)):
+        outside = closure(axes[: axes.index(axis)])
+        for above in (each for each in problem.axes[:k] if not determined(each, outside)):
             reason = f"`{axis}` is stored under `{above}`, so its loop must be inside that one's"
             yield Fault("legality", reason, axes.index(axis))
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ust.formats.axes import Axis, Dimension
+from ust.formats.axes import Axis, Dimension, Remainder
 from ust.formats.dtypes import Array, DType
 from ust.formats.levels import LevelView
 from ust.formats.storage import ArrayType, Storage, StorageType, intervals, level_bounds, val_shape
@@ -132,6 +132,8 @@ class _Assembler:
         elif is_single:
             owners, offsets = np.arange(count), self.random.integers(0, max(size, 1), count)
         else:
+            if isinstance(axis := format.axes[k], Remainder) and not axis.whole.signed:
+                size = min(size, intervals(format, self.shape).get(axis.whole, (0, size))[1])
             owners, offsets = pattern(self.operand, k, count, size)
             ranks = np.arange(len(owners)) - owners.searchsorted(owners)
             kept = (ranks < most) | (not own.coded)

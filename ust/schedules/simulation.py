@@ -22,8 +22,8 @@ from .refusals import Fault
 Values: TypeAlias = dict[str, Any]
 Closure: TypeAlias = Callable[[Values], Any]
 
-_MOST_ITERATIONS = 400_000
-_FUEL, _TASK_ENDS = "iterations left", "task ends"  # no variable has such a name
+_MOST_STATEMENTS = 2_000_000  # in one task
+_FUEL, _TASK_ENDS = "statements left", "task ends"  # no variable has such a name
 _PLAIN: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "eq", "ne")},
     "and": operator.and_,
@@ -45,7 +45,7 @@ def simulate(stages: Sequence[Stage], find: Callable[[Place, ir.Buffer], Memory]
                 memory.end_task()
 
         for task in range(stage.tasks * all(stage.grid)):
-            values: Values = {_FUEL: _MOST_ITERATIONS, _TASK_ENDS: end_task}
+            values: Values = {_FUEL: _MOST_STATEMENTS, _TASK_ENDS: end_task}
             scalars = {**stage.scalars, ir.THREAD.name: 0}
             for parameter in stage.kernel.parameters:
                 is_buffer = isinstance(parameter, ir.Buffer)
@@ -101,17 +101,17 @@ def _statement(statement: ir.Statement) -> tuple[str, Closure] | None:
 
             def repeat(values: Values) -> None:
                 while holds(values):
-                    _spend(values, 1)
+                    _spend(values, len(body) + 1)
                     again(values)
 
             return "", repeat
     return None
 
 
-def _spend(values: Values, iterations: int) -> None:
-    values[_FUEL] -= iterations
+def _spend(values: Values, statements: int) -> None:
+    values[_FUEL] -= statements
     if values[_FUEL] < 0:
-        raise Fault("limit", f"checking it takes more than {_MOST_ITERATIONS} iterations")
+        raise Fault("limit", f"checking it takes more than {_MOST_STATEMENTS:,} statements")
 
 
 def _for(loop: ir.For) -> Closure:
@@ -120,7 +120,7 @@ def _for(loop: ir.For) -> Closure:
 
     def run(values: Values) -> None:
         counts = range(start(values), stop(values), loop.step)
-        _spend(values, len(counts))
+        _spend(values, len(counts) * (len(loop.body) + 1))
         for values[name] in counts:
             body(values)
             if loop.spread:
