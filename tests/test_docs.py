@@ -38,5 +38,6 @@ def test_snippets(page):
     "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda path: path.name
 )
 def test_links(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
