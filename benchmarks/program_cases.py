@@ -204,7 +204,9 @@ def masked_attention(folder: Path) -> Iterator[Case]:
         mask = create_block_mask(rule, 1, 1, n, n, "cpu", BLOCK_SIZE=64)
         flex = torch.compile(flex_attention, dynamic=False)
         calls["FlexAttention, compiled"] = partial(flex, *heads, block_mask=mask, scale=1.0)
-        yield Case(name, function, (Q, K, V, ust.asarray(matrix, copy=True)), calls)
+        for format in ("csr", "bsr(16, 16)"):  # FlexAttention gets its mask in blocks too
+            sparse = ust.asarray(matrix, format=format, copy=True)
+            yield Case(f"{name}, {format}", function, (Q, K, V, sparse), calls)
 
 
 def on_graphs(build: Callable[..., Iterator[Case]]):

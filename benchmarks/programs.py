@@ -9,6 +9,7 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 import statistics
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from report import markdown_table
 from run import print_setting
 
 import ust
-from ust.superopt.pruning import DOMINANCE, PRUNINGS, REGIMES
+from ust.superopt.pruning import PRUNINGS
 from ust.superopt.search import Settings, search
 from ust.superoptimizer.problems import Problem
 from ust.timing import WrongAnswer, format_seconds, race
@@ -59,7 +60,9 @@ def print_times(cases, compiles: bool, verbose: bool) -> None:
         calls = {"ust": partial(fast, *case.arguments)}
         calls |= {k: v for k, v in case.peers.items() if compiles or "compile" not in k}
         if case.unfused_fits:
-            calls[UNFUSED] = partial(case.function, *case.arguments)
+            with suppress(MemoryError):  # ust refuses to make a large sparse operand dense
+                case.function(*case.arguments)
+                calls[UNFUSED] = partial(case.function, *case.arguments)
         check(calls)
         times, report = race(calls, rounds=1), fast.report
         bar = FAR_BEHIND * min(each for name, each in times.items() if name not in BESIDE)
@@ -96,7 +99,7 @@ def check(calls) -> None:
 def print_pruning(cases: list[Case]) -> None:
     traces = [trace(case.function, *case.arguments) for case in cases]
     problems = [Problem(each.formulas, each.operands) for each in traces]
-    removed = [set(), *({kind} for kind in sorted(PRUNINGS)), {DOMINANCE, REGIMES}]
+    removed = [set(), *({kind} for kind in sorted(PRUNINGS))]
     rows = []
     for kinds in [set(), *removed]:  # the first round warms up
         settings, seconds, found = Settings(prunings=PRUNINGS - kinds), [], []
@@ -107,8 +110,7 @@ def print_pruning(cases: list[Case]) -> None:
         candidates = sum(sum(each.generated.values()) for each in found)
         late = sum("time" in each.stopped for each in found)
         times = f"{sum(seconds):.1f} s", f"{max(seconds):.1f} s"
-        rows.append([" and ".join(sorted(kinds)) or "nothing", *times, f"{candidates:,}", late])
-        print(*rows[-1], file=sys.stderr, flush=True)
+        rows.append(["".join(kinds) or "nothing", *times, f"{candidates:,}", late])
     header = ["Switched off", "All programs", "The slowest", "Candidates", "Out of time"]
     print("", markdown_table(header, rows[1:]), sep="\n")
 
