@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from ust.codegen import schedule
 from ust.codegen.cpu import launch
 from ust.codegen.cuda import graphs
 from ust.codegen.cuda import launch as gpu_launch
@@ -29,17 +30,19 @@ from .fusion import Fusion
 from .gpu_program import GpuProgram
 from .problem import NO_HINTS, Hints, Problem
 from .program import SCRATCH, Step
-from .strategy import choose
+from .strategy import Strategy, choose
 from .threads import is_brief
 from .tiling import Tiler, most_slots, tile_layout
 
 _TEMPORARIES = "temporaries"
+_AHEAD, _GROUP = 512, 4  # entries: how early they are fetched, and how many share a prefetch
+_LONG_ROW = 48  # shorter ones lose as much in their tails
 
 
 class Pipeline:
     """`results` gives the type that each is stored in. `patterns` names, for a sparse operand, the
     first one with its slots. A dense result is in C order unless `layouts` has another. The
-    `aligned` operands start on a vector's boundary.
+    `aligned` operands start on a vector's boundary. Sparse ones that are `cold` are in no cache.
 
     A call takes the values of each of `inputs`: the operands, the results, and the alarm.
     """
@@ -55,8 +58,9 @@ class Pipeline:
         layouts: Mapping[str, Array] | None = None,
         aligned: Collection[str] = (),
         hints: Mapping[str, Hints] | None = None,
+        cold: bool = False,
     ) -> None:
-        self._layouts, self._hints = layouts or {}, hints or {}
+        self._layouts, self._hints, self._cold = layouts or {}, hints or {}, cold
         self._unaligned = {*operands, *results}.difference(aligned)
         self.target, self.results, self.storages = target, results, dict(operands)
         self.inputs = [*operands, *results, ALARM.name]
@@ -135,6 +139,7 @@ class Pipeline:
         problem = self._problem(assignment)
         kind = CpuProgram if isinstance(self.target, Cpu) else GpuProgram
         strategy = choose(problem, self.target)
+        strategy = _fetching_ahead(problem, strategy) if self._cold else strategy
         packed = {
             access: pack
             for access, pack in strategy.packed.items()
@@ -261,6 +266,19 @@ class Pipeline:
             (self._hints[e.operand] for e in leaders if e.operand in self._hints), NO_HINTS
         )
         return Problem(assignment, dict(self.storages), hints, names)
+
+
+def _fetching_ahead(problem: Problem, strategy: Strategy) -> Strategy:
+    """Among the loads of dense rows, a processor's own prefetcher loses the stream of entries."""
+    if problem.driver is None or strategy.vector is None:
+        return strategy
+    (*outer, last), format = strategy.schedule.loops, problem.sparse.format
+    is_plain = last == schedule.Loop(problem.axes[-1]) and not format.is_coded
+    is_long = problem.segment_length(len(problem.axes) - 1) >= _LONG_ROW
+    if not (is_plain and is_long and format.levels[-1].branches) or format.levels[-1].full:
+        return strategy
+    last = replace(last, steps=(schedule.Step(_GROUP), *last.steps), prefetch=_AHEAD)
+    return replace(strategy, schedule=replace(strategy.schedule, loops=(*outer, last)))
 
 
 def relocated(stage: Stage, start: Callable[[str, int], Place]) -> Stage:

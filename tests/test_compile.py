@@ -330,3 +330,10 @@ def test_a_transformer_is_one_call_and_generates_the_same_text():
     assert_close(found.logits, expected.logits, rtol=1e-3, atol=1e-3)
     assert str(backend.graphs[0]).count(NATIVE) == 1
     assert not any("ust.linear" in str(graph) for graph in backend.graphs)
+
+
+@torch.no_grad()
+def test_rows_long_enough_to_be_fetched_ahead():
+    model = injected(nn.Linear(400, 9), nn.ReLU(), example=(x := torch.randn(120, 400)))
+    function, _ = compiled(model)
+    assert_close(function(x), model(x), rtol=1e-4, atol=1e-5)

@@ -100,6 +100,7 @@ def _pipeline(region: Region, fusions: Sequence[Fusion]) -> Pipeline:
         layouts={RESULT: dict(region.layouts)[RESULT].array},
         aligned=region.aligned,
         hints={name: weight.hints for name, weight in region.weights},
+        cold=True,  # the rest of the model has run since they were last read
     )
 
 
