@@ -158,6 +158,21 @@ def test_a_sparse_leaf_gets_a_sparse_gradient(layout):
     assert_close(first.to_dense(), x.sum(1) * torch.tensor(OTHER != 0))
 
 
+@pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.parametrize("name", ["csr", "csc", "bsr", "bsc"])
+def test_a_sparse_leaf_may_be_used_twice_in_each_step(name, batch):
+    full, block = torch.tensor(OTHER).repeat(*batch, 1, 1), [(2, 2)] * name.startswith("b")
+    weight = getattr(full, f"to_sparse_{name}")(*block).requires_grad_()
+    tensor = ust.asarray(weight)
+    for step in range(3):
+        direct, wrapped = ust.multiply(weight, weight), tensor * tensor.abs()
+        for squares in (direct, wrapped):
+            assert_close(grad(squares.sum(), weight)[0].to_dense(), 2 * full)
+        if step:
+            weight.detach().values().mul_(2)
+            full = full * 2
+
+
 @pytest.mark.parametrize("format", ["csr", "coo", "dia", "dia + csr"])
 def test_export(format):
     pattern = ust.asarray(MASK, format)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import scipy.special
+import torch
 from reference import reference
 
 import ust
@@ -104,3 +105,10 @@ def test_a_huge_complex_value_is_finite(function):
     x = np.array([0, 1.7e308 + 1.7e308j, complex(np.inf, np.nan), complex(1, np.nan), np.inf])
     result = ust.asarray(function(ust.asarray(x, "coo"))).to_numpy()
     np.testing.assert_array_equal(result, function(x))
+
+
+@pytest.mark.parametrize("single", ["int16", "float16", "float64", "complex128"])
+@pytest.mark.parametrize("whole", ["bool", "int8", "float32"])
+def test_a_torch_tensor_without_axes_promotes_as_in_torch(whole, single):
+    x, y = torch.ones(2, dtype=getattr(torch, whole)), torch.ones((), dtype=getattr(torch, single))
+    assert ust.multiply(x.to_sparse(), y).to_torch().dtype == (x * y).dtype

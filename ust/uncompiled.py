@@ -38,7 +38,8 @@ def _functions(target: Any) -> Iterator[FunctionType]:
 
 
 def _descendants(kind: type) -> list[type]:
-    return [each for child in kind.__subclasses__() for each in (child, *_descendants(child))]
+    children: list[type] = kind.__subclasses__()
+    return [each for child in children for each in (child, *_descendants(child))]
 
 
 def _mark_waiting() -> None:

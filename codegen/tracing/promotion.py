@@ -32,9 +32,14 @@ class Types:
             return type(symbol.number) in (bool, int, float, complex)
 
         strong = [each.dtype for each in symbols if not is_weak(each)]
-        weak = [_WEAK[accumulator_type(each.dtype).kind] for each in symbols if is_weak(each)]
-        first, *rest = strong or [BOOL]
-        return reduce(self._promote, [*rest, *weak], first)
+        weak = sorted(filter(is_weak, symbols), key=lambda each: each.number is not None)
+        return reduce(self._with_weak, weak, reduce(self._promote, strong or [BOOL]))
+
+    def _with_weak(self, dtype: DType, symbol: Symbol) -> DType:
+        """An array without axes keeps its width if its kind outranks the integers around it."""
+        promoted = self._promote(dtype, _WEAK[accumulator_type(symbol.dtype).kind])
+        outranks = symbol.number is None and dtype.kind in "biu" and promoted != dtype
+        return symbol.dtype if outranks else promoted
 
     def of_quotient(self, dtype: DType) -> DType:
         return self._promote(dtype, 1.0)

@@ -178,7 +178,8 @@ class Evaluation(torch.autograd.Function):
 def evaluate(
     formula: Formula, operands: Mapping[str, Any], compute: Callable[[], Any] | None
 ) -> Any:
-    operands = {name: as_operand(each) for name, each in operands.items()}
+    distinct = {id(each): as_operand(each) for each in operands.values()}
+    operands = {name: distinct[id(each)] for name, each in operands.items()}
     with torch.no_grad():
         computed = evaluation.evaluate(formula, operands) if compute is None else compute()
     if accumulator_type(formula.dtype).kind not in "fc":

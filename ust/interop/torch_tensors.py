@@ -1,7 +1,7 @@
 """torch's tensors of every layout as views, and back."""
 
 from collections.abc import Hashable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ust.formats.validation import validated, whole_root
 from ust.planner import memory
 from ust.planner.conversion import convert
 
+from ..gradients import wanted
 from .torch_dense import check_transforms, library, library_of
 from .view import Origin, View, in_layout, never, shares_all
 
@@ -43,9 +44,10 @@ def view(tensor: torch.Tensor) -> View:
         for part in plain:
             owner.pin(part)
 
-    origin = Origin(tensor) if tensor.layout == torch.strided else Origin(tensor, _values)
     unchanged = (lambda: _stamp(tensor) == stamp) if shared else never
-    return View(storage, owner, unchanged, lambda: view(tensor), shared, pin, origin=origin)
+    return View(
+        storage, owner, unchanged, lambda: view(tensor), shared, pin, origin=_origin(tensor)
+    )
 
 
 def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -62,13 +64,38 @@ def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     raise TypeError(f"the layout {layout} is not supported; call `.to_dense()`")
 
 
-def _values(tensor: torch.Tensor) -> torch.Tensor:
-    """Of a sparse tensor, differentiably."""
-    if tensor.is_sparse and not tensor.sparse_dim():
+def _origin(tensor: torch.Tensor) -> Origin:
+    if tensor.layout == torch.strided:
+        return Origin(tensor)
+    if tensor.is_sparse:
+        return Origin(tensor, _listed_values)
+    # torch can add two gradients in no compressed layout but plain CSR, so all uses share a node.
+    shared = cache(_CompressedValues.apply)
+    return Origin(tensor, lambda own: shared(own) if wanted(own) else own.values())
+
+
+def _listed_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a COO tensor, differentiably."""
+    if not tensor.sparse_dim():
         return tensor.to_dense()
-    if tensor.is_sparse and not tensor.is_coalesced():
+    if not tensor.is_coalesced():
         return _UncoalescedValues.apply(tensor)  # type: ignore[no-untyped-call]
     return tensor.values()
+
+
+class _CompressedValues(torch.autograd.Function):
+    """Unlike `Tensor.values`, it saves nothing that a backward pass would free."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        *ctx.indices, values = _parts(tensor)
+        ctx.options = {"size": tensor.shape, "layout": tensor.layout, "check_invariants": False}
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: torch.Tensor) -> torch.Tensor:
+        pos, crd = ctx.indices
+        return torch.sparse_compressed_tensor(pos, crd, cotangent.contiguous(), **ctx.options)
 
 
 class _UncoalescedValues(torch.autograd.Function):
