@@ -210,7 +210,7 @@ class _LevelTiler(dense_schedules.Tiler):
         """A processor's own prefetcher loses streams that short loops keep interrupting."""
         if loop.axis != self.problem.axes[-1] or loop.steps[0].size == 1 or self.format.is_coded:
             return loop
-        streamed = self.problem.sparse.val.nbytes >= _STREAMED_BYTES
+        streamed = self.problem.hints.streamed or self.problem.sparse.val.nbytes >= _STREAMED_BYTES
         return replace(loop, prefetch=_PREFETCH * (streamed and not self.format.levels[-1].full))
 
     def _terms(self, k: int) -> float:

@@ -67,8 +67,8 @@ class Layer:
             value = Apply("add", (value, Access("bias", (OUTPUT,))))
             layouts = layouts | {"bias": memory.layout(self.weight.shape[:1], self.bias, [0])}
         storages = {"weight": self.weight} | dense_storages(**layouts)
-        # No branch predictor learns the rows of a whole model.
-        hints = self.hints._replace(masked_tail=True)
+        # No branch predictor learns the rows of a whole model, and no cache keeps them.
+        hints = self.hints._replace(masked_tail=True, streamed=True)
         return Problem(Assignment(out, value, self.compute), storages, hints)
 
 

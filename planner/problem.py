@@ -20,6 +20,7 @@ class Hints(NamedTuple):
 
     masked_tail: bool | None = None  # of a row, against a vector
     tile: int | None = None  # the most vectors of a dense row that are summed at once
+    streamed: bool = False  # other work pushes the values out of cache between calls
 
     def __str__(self) -> str:
         tail = (

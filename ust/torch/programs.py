@@ -160,13 +160,11 @@ def _layer(
     follow_torch()
     slots = layout.slots._current().storage
     val = memory.layout(slots.val.shape, as_dtype(values.dtype), range(slots.val.ndim))
-    weight, types = (
-        replace(slots, val=val),
-        [as_dtype(x.dtype), None if bias is None else as_dtype(bias.dtype)],
-    )
+    weight, hints = replace(slots, val=val), layout.hints
     if transposed:
-        return layers.Layer(weight.transposed((1, 0)), NO_HINTS, *types)
-    return layers.Layer(weight, layout.hints, *types)
+        weight, hints = weight.transposed((1, 0)), NO_HINTS
+    bias_type = None if bias is None else as_dtype(bias.dtype)
+    return layers.Layer(weight, hints, as_dtype(x.dtype), bias_type)
 
 
 def _over_patches(
