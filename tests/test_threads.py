@@ -157,7 +157,8 @@ PRODUCT = """
         import ust
         assert ust.get_num_threads() == 3
         dense = np.arange(400 * 300).reshape(400, 300) % 3.0
-        result = ust.asarray(dense, format) @ np.ones((300, 32))
+        ones = sys.modules.get("torch", np).asarray(np.ones((300, 32)))
+        result = np.asarray(ust.asarray(dense, format) @ ones)
         assert (result == dense.sum(axis=1, keepdims=True)).all()
 
     def in_children():
@@ -187,7 +188,10 @@ def test_fork(steps):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
-def test_torch_lends_its_threads():
+@pytest.mark.parametrize(("wrap", "started"), [("torch.from_numpy", "0"), ("", "2")])
+def test_torch_lends_its_threads_to_its_own_operands(wrap, started):
     count = "len(os.listdir('/proc/self/task'))"
-    steps = f"{TORCH}; import ust; before = {count}; product(); print({count} - before)"
-    assert script(PRODUCT, steps, UST_NUM_THREADS=3) == "0"
+    operands = "m = scipy.sparse.random_array((2000, 2000), density=0.05, format='csr', rng=0)"
+    steps = f"{TORCH}; import os, numpy, scipy.sparse, ust; {operands}; before = {count}"
+    product = f"ust.asarray(m) @ {wrap}(numpy.ones((2000, 8))); print({count} - before)"
+    assert script(PRODUCT, f"{steps}; {product}", UST_NUM_THREADS=3) == started

@@ -127,7 +127,7 @@ def _bound_for(view: View, key: Hashable, call: _Call, plan: Planned | None) -> 
     """The program that is quickest to get, and whether it is the one to keep."""
     if plan is not None or view.storage.device is not None or call[-1].backend == "cusparse":
         return bind(view, *call, plan), True
-    follow_torch()
+    follow_torch(library_of(call[1]))
     storage, strategy = view.storage, None
     if found := portable_for(view, key, partial(_portable, view, *call)):
         program, strategy = found
@@ -218,7 +218,7 @@ def _bind(
     elif forced == "cusparse":
         raise ValueError('backend="cusparse" needs operands on a GPU')
     else:
-        follow_torch()
+        follow_torch(library)
         strategy = settled or choose(problem, host(), strategy)
         program = CpuProgram(problem, strategy, [*first_inputs, *product.inputs])
         for step in program.steps:

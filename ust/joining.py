@@ -93,7 +93,7 @@ def _spliced(
         return None
     views = [_in(each, layout) for each in tensors]
     parts, library = [view.storage for view in views], views[0].library
-    follow_torch()
+    follow_torch(library)
     with library.working():
         if layout not in SEGMENTED:
             result: Storage | None = _chained(parts, starts, shape, dtype)

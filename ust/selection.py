@@ -108,7 +108,7 @@ def take(x: Tensor, coordinates: Array, axis: int) -> Any:
     own = x._view.storage
     extent, count, is_root = own.shape[axis], len(coordinates), axis == root_axis(x)
     if is_root and not wanted(x):
-        follow_torch()
+        follow_torch(x._view.library)
         if (taken := segments.selected(own, coordinates)) is not None:
             return Tensor(View.of(taken, x._view.library, owned=True))
     if not is_root and extent <= max(4 * (own.val.size + count), _SMALL_TABLE):

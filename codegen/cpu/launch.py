@@ -21,6 +21,8 @@ _METH_FASTCALL = 0x80
 on_forget: list[Callable[[], None]] = []  # for those who keep programs that no tensor owns
 # If set, it takes the place of `prepare`, so that a check runs no native code.
 substitute: ContextVar[Callable[..., Any] | None] = ContextVar("substitute", default=None)
+# Whether the programs prepared from now on use what `use_parallel_for` was given.
+on_host_threads = ContextVar("on_host_threads", default=False)
 
 
 def prepare(stages: Sequence[Stage], inputs: Sequence[str], brief: bool) -> Callable[..., None]:
@@ -43,7 +45,8 @@ def prepare(stages: Sequence[Stage], inputs: Sequence[str], brief: bool) -> Call
         return numbers[id(memory)]
 
     compiled = [_compiled(stage.kernel) for stage in stages]
-    words = [not brief, len(stages)]
+    flags = runtime.RELEASES_GIL * (not brief) | runtime.ON_HOST_THREADS * on_host_threads.get()
+    words = [flags, len(stages)]
     for (entry, buffer_names, scalar_names, _), stage in zip(compiled, stages):
         columns: list[PerTask[int]] = []
         for place in map(stage.buffers.__getitem__, buffer_names):

@@ -35,7 +35,9 @@ class Mailbox(IntEnum):
     ASLEEP = 2
 
 
-# A program is a table of words: whether to release the GIL, the number of stages, and each stage.
+RELEASES_GIL, ON_HOST_THREADS = 1, 2
+
+# A program is a table of words: those flags, the number of stages, and each stage.
 # A stage is these words, then a row of arguments for each task.
 FUNCTION, TASKS, THREADS, WIDTH, STAGE_WORDS = range(5)
 # `state` has a line for each thread. Line 0 holds a host's parallel-for, if there is one, and the
@@ -117,10 +119,12 @@ def enter(
         with native.when(is_address):
             native.call("poke", memories + n * WORD, native.call("PyLong_AsVoidPtr", argument))
     program = native.word(memories)
-    releases, saved = native.word(program).differs(0), native.variable("saved", 0)
+    releases, saved = (native.word(program) & RELEASES_GIL).differs(0), native.variable("saved", 0)
     with native.when(releases):
         native.assign(saved, native.call("PyEval_SaveThread"))
     native.call("poke", job + WORD, memories + count * WORD)
+    on_host = (native.word(program) & ON_HOST_THREADS).differs(0)
+    native.call("poke", job + 2 * WORD, native.select(on_host, native.word(native.mailbox(0)), 0))
     stage = native.variable("stage", program + 2 * WORD)
     for _ in native.count("n", 0, native.word(program, 1)):
         native.call("run", job, stage)
@@ -136,7 +140,7 @@ def run(native: Native, job: Expr, stage: Expr) -> None:
     native.call("poke", job, stage)
     for thread in native.count("thread", 0, threads):
         native.call("poke", job + (thread + 1) * LINE, thread * tasks // threads)
-    parallel_for = native.word(native.mailbox(0))
+    parallel_for = native.word(job, 2)
     with native.when((threads > 1) & parallel_for.differs(0)):
         native.call(
             "invoke", parallel_for, 0, threads, 1, native.call("address_of_work_for_host"), job

@@ -185,7 +185,7 @@ class _Native:
         return Pipeline(self.fusions, storages, self.results, target, patterns)
 
     def _bind(self, held: list[Any], library: Library) -> _Bound:
-        follow_torch()
+        follow_torch(library)
         with library.working():
             pipeline = self.pipeline(held, library, None)
         allocators, wraps = [], list[Any]()

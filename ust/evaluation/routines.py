@@ -51,7 +51,7 @@ class Routine:
         _log.debug("planned %s in %d steps", formula, len(self.steps))
 
     def run(self, operands: Operands) -> Held:
-        follow_torch()
+        follow_torch(operands.library)
         held = operands.held
         for runner, spent in zip(self.runners, self.spent):
             held[runner.result] = runner(held)

@@ -10,6 +10,7 @@ from ust.formats.dtypes import Array, DType
 
 class Library(Protocol):
     device: Device
+    has_threads: bool  # that kernels should run on
     row_major: bool  # whether users expect every result in C order
 
     def native(self, value: Any) -> Any:

@@ -21,7 +21,7 @@ _WORTH_ALIGNING = 2**15  # bytes
 
 class NumPy:
     device: Device = None
-    row_major = False
+    has_threads = row_major = False
 
     def native(self, value: Any) -> Array:
         if type(value) is not np.ndarray:

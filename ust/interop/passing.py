@@ -22,8 +22,9 @@ class Passing(View):
 
 def passing_view(array: Any) -> View:
     """The commonest layouts skip all that a lasting view needs in order to follow its source."""
-    follow_torch()
-    if type(array).__module__.startswith("scipy.") and array.format in ("csr", "csc", "coo"):
+    is_scipy = type(array).__module__.startswith("scipy.")
+    follow_torch(NUMPY if is_scipy else None)
+    if is_scipy and array.format in ("csr", "csc", "coo"):
         storage = matrices.storage_of(array, quickly_validated)
         return Passing(storage, NUMPY, _within_one_call, lambda: view_of(array))
     layout = _TORCH_LAYOUTS.get(str(getattr(array, "layout", None)))

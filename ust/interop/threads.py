@@ -1,4 +1,8 @@
-"""Running on torch's threads once it is loaded, so that two pools do not compete."""
+"""Running on torch's threads for torch's operands, so that two pools do not compete.
+
+Other operands stay on our own. OpenMP's threads spin for milliseconds after each kernel, and would
+keep those of NumPy's BLAS from their cores.
+"""
 
 import os
 import sys
@@ -7,13 +11,17 @@ from pathlib import Path
 
 from ust.codegen.cpu import launch
 
+from .library import Library
+
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
 _settled = False
 
 
-def follow_torch() -> None:
+def follow_torch(library: Library | None = None) -> None:
+    """For the programs that are prepared next, whose operands are this library's or torch's."""
     global _settled
+    launch.on_host_threads.set(library is None or library.has_threads)
     if _settled or not hasattr(sys.modules.get("torch"), "Tensor"):
         return
     _settled = True

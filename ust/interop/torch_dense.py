@@ -92,7 +92,7 @@ class _Memory:
 
 class Torch:
     device: Device = None
-    row_major = True
+    has_threads = row_major = True
 
     def native(self, value: torch.Tensor) -> torch.Tensor:
         check_gradient(value)

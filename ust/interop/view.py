@@ -95,7 +95,7 @@ class View:
 
     def derive(self, compute: Callable[[Storage], Storage]) -> View:
         """A view of new arrays computed from these, on their library's threads or stream."""
-        follow_torch()
+        follow_torch(self.library)
         with self.library.working():
             return View.of(compute(self.storage), self.library, owned=True)
 
