@@ -269,15 +269,17 @@ class Pipeline:
 
 
 def _fetching_ahead(problem: Problem, strategy: Strategy) -> Strategy:
-    """Among the loads of dense rows, a processor's own prefetcher loses the stream of entries."""
-    if problem.driver is None or strategy.vector is None:
+    """Among short loops and other loads, a processor's prefetcher loses the stream of entries."""
+    if problem.driver is None:
         return strategy
     (*outer, last), format = strategy.schedule.loops, problem.sparse.format
-    is_plain = last == schedule.Loop(problem.axes[-1]) and not format.is_coded
-    is_long = problem.segment_length(len(problem.axes) - 1) >= _LONG_ROW
-    if not (is_plain and is_long and format.levels[-1].branches) or format.levels[-1].full:
+    level = format.levels[-1]
+    if last.axis != problem.axes[-1] or format.is_coded or level.full or not level.branches:
         return strategy
-    last = replace(last, steps=(schedule.Step(_GROUP), *last.steps), prefetch=_AHEAD)
+    is_long = problem.segment_length(len(problem.axes) - 1) >= _LONG_ROW
+    if strategy.vector is not None and is_long and last == schedule.Loop(last.axis):
+        last = replace(last, steps=(schedule.Step(_GROUP), *last.steps))
+    last = replace(last, prefetch=_AHEAD) if last.steps[0].size > 1 else last
     return replace(strategy, schedule=replace(strategy.schedule, loops=(*outer, last)))
 
 
