@@ -113,7 +113,9 @@ def _dense_split(problem: Problem) -> Split:
         return divided - copies, problem.is_output(index), min(strides)
 
     index = max(problem.extents, key=merit, default=None)
-    return Split(index, private=index is not None and not problem.is_output(index))
+    if index is None or problem.is_output(index):
+        return Split(index)
+    return Split(index, private=True) if problem.extents[index] >= _WORTH_SHARING else Split()
 
 
 def _spans_rows(problem: Problem, axis: Axis) -> bool:

@@ -80,7 +80,8 @@ class RandomProgram:
         else:
             value = self.random.uniform(-1, 1, shape).astype(self.dtype)
         self.arguments.append(value)
-        return lambda m, arguments, n=len(self.arguments) - 1: arguments[n]
+        place = len(self.arguments) - 1
+        return lambda m, arguments: arguments[place]
 
     def _matrix(self, shape, depth):
         if shape in self.made and self.random.random() < 0.3:

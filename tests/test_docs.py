@@ -15,6 +15,7 @@ PAGES = [
     "docs/schedules.md",
     "docs/operations.md",
     "docs/pytorch.md",
+    "docs/superoptimizer.md",
     "docs/tensors.md",
     "docs/tuning.md",
 ]
