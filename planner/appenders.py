@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from ust.codegen.cpu import launch
 from ust.codegen.cuda import launch as gpu_launch
 from ust.codegen.cuda.tasks import TASKS, for_each_task
+from ust.codegen.expression import Access
 from ust.codegen.kernel.nodes import Kernel
 from ust.codegen.lowering.appending import (
     LOG,
@@ -34,6 +35,7 @@ from ust.codegen.lowering.operands import (
     window_names,
 )
 from ust.codegen.stages import Place, Stage
+from ust.codegen.support import support
 from ust.codegen.target import host
 from ust.formats.devices import module_of
 from ust.formats.dtypes import INT64, Array, DType
@@ -95,6 +97,7 @@ class Appender(ABC):
         for axis, stride in enumerate(strides):
             self.scalars[stride_name(f"{RESULT}_val", axis)] = stride // step.dtype.itemsize
         self._bound_axes(storages)
+        self._outer_products = list(_outer_products(step, storages))
         self.outputs = [f"{RESULT}_{name}" for name in (f"pos{self.run.start}", *self.columns)]
 
     def _bound_axes(self, storages: Mapping[str, Storage]) -> None:
@@ -115,6 +118,13 @@ class Appender(ABC):
     @abstractmethod
     def __call__(self, storages: Mapping[str, Storage], arrays: Sequence[Any]) -> Storage:
         """`storages` are the sparse operands, and `arrays` those of all operands, in order."""
+
+    def _check_size(self, storages: Mapping[str, Storage]) -> None:
+        """Counting the entries of an outer product would take minutes."""
+        for names, copies in self._outer_products:
+            least = copies * math.prod(storages[name].val.size for name in names)
+            if (nbytes := least * self.step.dtype.itemsize) > memory.PHYSICAL:
+                raise memory.refusal(nbytes, f"a result of at least {least:,} entries", _REMEDY)
 
     def _allocate(self, total: int, module: Any) -> list[Array]:
         columns = [module.empty(total, dtype) for dtype in self.crd_types]
@@ -138,6 +148,23 @@ class Appender(ABC):
             guide = storages[self.guide] if self.guide else None
             windows[1:, 0] = windows[:-1, 1] = balance.rough_cuts(guide, start, stop, tasks, module)
         return windows
+
+
+def _outer_products(
+    step: Append, storages: Mapping[str, Storage]
+) -> Iterator[tuple[list[str], int]]:
+    """Operands that share no index, so that all their entries meet; and how many times."""
+    value = step.assignment.value
+    if step.prunes or step.assignment.reductions:
+        return
+    sparse = {name for name, each in storages.items() if each.format.is_sparse}
+    for sources in support(value, sparse):
+        names = [each.operand for each in sources if isinstance(each, Access)]
+        indices = [index for each in sources for index in each.free]
+        copies = math.prod(step.extents[index] for index in value.free if index not in indices)
+        is_full = not any(storages[name].format.is_coded for name in names)
+        if is_full and len(set(indices)) == len(indices) and (len(names) > 1 or copies > 1):
+            yield names, copies
 
 
 class CpuAppender(Appender):
@@ -236,6 +263,7 @@ class CpuAppender(Appender):
         return self._program(self.kernels[0], inputs, {}, room_by_task=2, room_by_thread=0)
 
     def __call__(self, storages: Mapping[str, Storage], arrays: Sequence[Any]) -> Storage:
+        self._check_size(storages)
         scratch, windows = (
             memory.scratch(self.scratch_bytes),
             self._windows(storages, self.tasks, np),
@@ -270,6 +298,7 @@ class GpuAppender(Appender):
         return [for_each_task(lower_appending(self.appending, False), frozenset())]
 
     def __call__(self, storages: Mapping[str, Storage], arrays: Sequence[Any]) -> Storage:
+        self._check_size(storages)
         first = next(each for each in storages.values() if each.format.is_sparse)
         cupy, (start, stop) = module_of(first.val), self.axis.interval(self.step.extents)
         tasks = max(1, min(stop - start, int(self.step.work) // 16, _MOST_GPU_TASKS))

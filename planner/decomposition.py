@@ -6,6 +6,7 @@ Here its subscripts are made plain and its result is given the shape and format 
 
 from collections.abc import Mapping
 from itertools import count
+from typing import NamedTuple
 
 from ust.codegen.expression import (
     ORIGIN,
@@ -34,13 +35,24 @@ from .tensors import Tensors
 from .terms import with_bare_presence, without_idle_casts
 
 
+class Decomposed(NamedTuple):
+    steps: list[Step]
+    result: str
+    # An early sum holds zero where it has no terms, which a later factor can turn into NaN. If the
+    # result has a NaN, `exact` steps must compute it again.
+    fills_gaps: bool
+
+
 def decompose(
-    formula: Formula, operands: Mapping[str, Described], on_gpu: bool, deterministic: bool
-) -> tuple[list[Step], str]:
-    """The steps, and the name of the result."""
-    tensors = Tensors(operands)
-    result = _Decomposition(formula, Nesting(tensors, on_gpu, deterministic)).result()
-    return tensors.steps, result.operand
+    formula: Formula,
+    operands: Mapping[str, Described],
+    on_gpu: bool,
+    deterministic: bool,
+    exact: bool = False,
+) -> Decomposed:
+    nesting = Nesting(Tensors(operands), on_gpu, deterministic, exact)
+    result = _Decomposition(formula, nesting).result()
+    return Decomposed(nesting.tensors.steps, result.operand, nesting.fills_gaps)
 
 
 class _Decomposition:

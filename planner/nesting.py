@@ -32,7 +32,8 @@ _MOSTLY_EMPTY, _SMALL = 64, 2**20
 
 
 class Nesting:
-    def __init__(self, tensors: Tensors, on_gpu: bool, deterministic: bool) -> None:
+    def __init__(self, tensors: Tensors, on_gpu: bool, deterministic: bool, exact: bool) -> None:
+        self.exact, self.fills_gaps = exact, False
         self.tensors, self.kernels = tensors, Kernels(tensors, on_gpu, deterministic, self.compute)
         self.stored: dict[tuple[Expression, DType, bool], Access] = {}
 
@@ -52,21 +53,21 @@ class Nesting:
         tensors = self.tensors
         dense = dense or tensors.is_everywhere(value) or not value.free
         dense &= not self._is_mostly_empty(value)
+        if dense and is_ordered and dtype.kind in "fc" and self._may_lack_terms(value):
+            dense = not self.exact
+            self.fills_gaps |= dense
         if (key := (value, dtype, dense)) not in self.stored:
             make = self.kernels.add if is_ordered else self.compute
             self.stored[key] = make(value, Request(value.free, dtype, dense))
         return self.stored[key]
 
+    def _may_lack_terms(self, value: Expression) -> bool:
+        is_sum = isinstance(value, Reduce) and value.reducer == SUM
+        return is_sum and bool(value.free) and not self.tensors.is_everywhere(*value.children)
+
     def _is_mostly_empty(self, value: Expression) -> bool:
-        tensors = self.tensors
-        if (
-            not isinstance(value, Reduce)
-            or value.reducer != SUM
-            or tensors.is_everywhere(value.value)
-        ):
-            return False
-        extents = tensors.extents(value)
-        return any(
+        tensors, extents = self.tensors, self.tensors.extents(value)
+        return self._may_lack_terms(value) and any(
             extents[index] > _MOSTLY_EMPTY * tensors[each].entries + _SMALL
             for each in tensors.patterns(value)
             for index in set(each.indices) & set(value.free)
@@ -145,10 +146,9 @@ class Nesting:
         parts = [self._with_one_pattern(part, dtype) for part in parts]
         constants = [part for part in parts if not part.term.free]
         parts = [part for part in parts if part.term.free]
-        for n in range(
-            len(parts) if len(parts) > 1 else 0
-        ):  # what a factor has to itself goes first
-            parts[n] = self._summed(parts[n : n + 1], parts[:n] + parts[n + 1 :], kept, dtype)
+        if len(parts) > 1:
+            for n, part in enumerate(parts):  # what a factor has to itself goes first
+                parts[n] = self._summed([part], parts[:n] + parts[n + 1 :], kept, dtype)
         if len(parts) > 2:
             extents = self.tensors.extents(term, *(part.term for part in parts))
             for group in contraction_order(list(map(self._factor, parts)), kept, extents)[:-1]:

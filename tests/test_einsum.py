@@ -147,3 +147,35 @@ def test_a_chain_never_forms_a_dense_matrix():
     eye, u = ust.asarray(sp.eye_array(size, format="csr")), np.ones((size, 2), np.float32)
     assert ust.einsum("ij,ik,jk->", eye, u, u) == 2 * size
     assert_same(ust.einsum("ik,jk,jl,l->i", u, u, eye, u[:, 0]), np.full(size, 2.0 * size))
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo"])
+@pytest.mark.parametrize(
+    "text",
+    ["ij,i->i", "ij,k->ik", "ij,ik->k", "ij,jk,kl->il", "ij,jk,il->kl", "ij,jk,kl,lm,im->i"],
+)
+def test_an_absent_factor_cancels_infinity_in_any_order_of_contraction(text, format):
+    extents = {"i": 4, "j": 30, "k": 30, "l": 30, "m": 2}
+    terms = text.partition("->")[0]
+    pattern, *dense = (np.ones([extents[d] for d in term]) for term in terms.split(","))
+    pattern[1], pattern[:, 2:] = 0, 0
+    dense[-1][1] = np.inf
+    is_infinite = np.einsum(text, pattern, *dense[:-1], np.isinf(dense[-1]), optimize=True) > 0
+    finite = np.einsum(text, pattern, *dense[:-1], np.ones_like(dense[-1]), optimize=True)
+    result = ust.einsum(text, ust.asarray(pattern, format), *dense)
+    result = result.to_numpy() if isinstance(result, ust.Tensor) else result
+    np.testing.assert_array_equal(result, np.where(is_infinite, np.inf, finite))
+
+
+@pytest.mark.parametrize("text", ["ij,kl", "ij,k", "i,j"])
+def test_an_outer_product_past_memory_is_refused_without_counting(text):
+    line = sp.coo_array(np.ones(10**6))
+    operands = {"ij": sp.eye_array(10**6), "kl": sp.eye_array(10**6)}
+    with pytest.raises(MemoryError, match="GiB"):
+        ust.einsum(text, *(operands.get(term, line) for term in text.split(",")))
+
+
+def test_a_broadcast_sum_past_memory_is_refused_without_counting():
+    column = ust.asarray(np.ones((10**6, 1)), "csr")
+    with pytest.raises(MemoryError, match="GiB"):
+        column + column.T

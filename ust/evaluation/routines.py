@@ -7,6 +7,7 @@ from typing import Any
 
 from ust.codegen.kernel.nodes import Kernel
 from ust.codegen.target import Cpu, Target
+from ust.formats.devices import module_of
 from ust.planner.decomposition import decompose
 from ust.planner.formula import Formula
 from ust.planner.steps import Convert
@@ -36,11 +37,14 @@ def routine_for(formula: Formula, operands: Operands) -> "Routine":
 
 
 class Routine:
-    def __init__(self, formula: Formula, operands: Operands, deterministic: bool) -> None:
+    def __init__(
+        self, formula: Formula, operands: Operands, deterministic: bool, exact: bool = False
+    ) -> None:
         self.formula, self.deterministic, library = formula, deterministic, operands.library
-        self.steps, self.result = decompose(
-            formula, operands.described(), library.device is not None, deterministic
+        self.steps, self.result, self.fills_gaps = decompose(
+            formula, operands.described(), library.device is not None, deterministic, exact
         )
+        self._exact: Routine | None = None
         self.runners = [runner_for(step, library, deterministic) for step in self.steps]
         # Each tensor is let go after the last step that reads it.
         last = {name: n for n, runner in enumerate(self.runners) for name in runner.reads}
@@ -52,12 +56,15 @@ class Routine:
 
     def run(self, operands: Operands) -> Held:
         follow_torch(operands.library)
-        held = operands.held
+        held = dict(operands.held) if self.fills_gaps else operands.held
         for runner, spent in zip(self.runners, self.spent):
             held[runner.result] = runner(held)
             for name in spent:
                 del held[name]
         result = held[self.result]
+        if self.fills_gaps and _has_nan(result):
+            self._exact = self._exact or Routine(self.formula, operands, self.deterministic, True)
+            return self._exact.run(operands)
         if isinstance(result, View) and result.library is not operands.library:
             return replace(result, library=operands.library)
         return result
@@ -68,7 +75,7 @@ class Routine:
         steps, library = self.steps, operands.library
         if isinstance(target, Cpu) != (library.device is None):
             on_gpu = not isinstance(target, Cpu)
-            steps, _ = decompose(self.formula, operands.described(), on_gpu, self.deterministic)
+            steps = decompose(self.formula, operands.described(), on_gpu, self.deterministic).steps
         held: dict[str, Any] = dict(operands.held)
         for n, step in enumerate(steps, 1):
             runner = runner_for(step, library, self.deterministic)
@@ -77,3 +84,8 @@ class Routine:
             if n < len(steps) or isinstance(step, Convert):
                 held[runner.result] = runner(held)
         return lines, kernels
+
+
+def _has_nan(result: Held) -> bool:
+    values = result.storage.val if isinstance(result, View) else result
+    return bool(module_of(values).isnan(values).any())
