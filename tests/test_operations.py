@@ -303,3 +303,15 @@ def test_scipys_solvers_take_a_tensor(tuned):
 def test_rmatvec_conjugates():
     z, u = S + 1j * T, X[:, 0] - 1j
     assert_same(csr(z).rmatvec(u), z.conj().T @ u)
+
+
+def test_a_star_that_scipy_reads_as_a_matrix_product_is_refused():
+    square = np.eye(3) + 1
+    tensor = ust.asarray(square, "csr")
+    with pytest.raises(TypeError, match="write `@`"):
+        sp.csr_matrix(square) * tensor
+    np.testing.assert_array_equal((sp.csr_array(square) * tensor).to_numpy(), square * square)
+
+
+def test_an_axis_may_be_an_array():
+    np.testing.assert_allclose(ust.asarray(S, "csr").sum(np.array(1)), S.sum(1))

@@ -113,6 +113,7 @@ def softmax(x: Any, axis: Axes = -1, mask: Any = None, *, format: Any = None) ->
 
 
 def _axes(axis: Any) -> Axes:
+    axis = axis.tolist() if hasattr(axis, "tolist") else axis
     return tuple(axis) if isinstance(axis, list) else axis
 
 

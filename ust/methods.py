@@ -1,5 +1,6 @@
 """The operations that are operators and methods, and NumPy's protocols for reaching them."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -59,7 +60,7 @@ class Operators:
 
     __add__, __radd__ = _operator("add")
     __sub__, __rsub__ = _operator("subtract")
-    __mul__, __rmul__ = _operator("multiply")
+    __mul__ = _operator("multiply")[0]
     __matmul__, __rmatmul__ = _operator("matmul")
     __truediv__, __rtruediv__ = _operator("divide")
     __floordiv__, __rfloordiv__ = _operator("floor_divide")
@@ -84,6 +85,14 @@ class Operators:
     relu, sigmoid, conj, conjugate = map(_method, ["relu", "sigmoid", "conj", "conj"])
     astype, tril, triu = map(_method, ["astype", "tril", "triu"])
     real, imag = property(_method("real")), property(_method("imag"))
+
+    def __rmul__(self, other: Any) -> Any:
+        if isinstance(other, getattr(sys.modules.get("scipy.sparse"), "spmatrix", ())):
+            raise TypeError(
+                f"`*` after a {type(other).__name__} is a matrix product in SciPy, but elementwise "
+                "in ust; write `@` or `ust.multiply`"
+            )
+        return ust.multiply(other, self) if ust.tracing.is_operand(other) else NotImplemented
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if "out" in options:
