@@ -5,6 +5,7 @@ import io
 import pickle
 import sys
 import threading
+import types
 import weakref
 from collections import namedtuple
 
@@ -369,6 +370,87 @@ def test_nothing_that_the_function_reads_goes_stale():
         close(scaled(X, {"W": [W]}, power=2), (X @ W) ** 2 * scale)
         state.W[0] += 1
         scale, bias = 5.0, dense(6)
+
+
+SCALE = 3.0
+
+
+def scaled_by_a_global(X):
+    return X * SCALE
+
+
+def test_no_number_goes_stale_wherever_it_is(monkeypatch):
+    class Options:
+        scale = 3.0
+
+    module, table, array = types.ModuleType("options"), {}, np.zeros(2)
+    inner = ust.superoptimize(scaled_by_a_global)
+    functions = [
+        lambda X, _: scaled_by_a_global(X),
+        lambda X, _: inner(X),
+        lambda X, _: sum(X * SCALE / 2 for _ in range(2)),
+        lambda X, _: X * Options.scale,
+        lambda X, given: X * given.scale,
+        lambda X, _: X * module.scale,
+        lambda X, _: X * table["scale"],
+        lambda X, _, table=table: X * table["scale"],
+        lambda X, _: X * float(array.max()),
+    ]
+    X, fast = dense(6), [ust.superoptimize(each, budget=1) for each in functions]
+    for scale in (3.0, 5.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        Options.scale = module.scale = table["scale"] = array[0] = scale
+        for n, each in enumerate(fast):
+            close(each(X, Options if n == 4 else None), X * scale)
+
+
+def test_helpers_and_libraries_cost_no_new_trace(monkeypatch):
+    def function(X):
+        return ust.relu(np.tanh(scaled_by_a_global(X)).astype(np.float32)) + later
+
+    fast, X = ust.superoptimize(function, budget=1), dense(6)
+    later = 4.0
+    expected = fast(X)
+    monkeypatch.setattr(Superoptimized, "_trace", None)
+    close(fast(X), expected)
+
+
+@pytest.mark.parametrize("format", ["lil", "dok"])
+def test_a_sparse_operand_that_is_copied_is_copied_again(format):
+    S, U = sparse(30, 30).asformat(format), dense(30, 4)
+    fast = ust.superoptimize(sampled, budget=1)
+    for value in (3, 9):
+        S[2, 1] = value
+        close(fast(S, U, U), (S.toarray() * (U @ U.T)) @ U)
+
+
+def test_what_would_differ_on_real_arrays_is_refused():
+    def shifted(X, copies):
+        Y = X * 3 if copies else X.T
+        Y += 1
+        return Y
+
+    X, fast = dense(4, 4), ust.superoptimize(shifted, budget=1)
+    close(fast(X, True), X * 3 + 1)
+    with pytest.raises(TypeError, match="in place"):
+        fast(X, False)
+    with pytest.raises(TypeError, match=r"write \.mT"):
+        ust.superoptimize(lambda X: X.transpose(-2, -1))(torch.from_numpy(X))
+
+
+def test_it_races_again_if_the_winner_on_disk_was_another_function(monkeypatch):
+    def timed(self, entrant):
+        entrant.trial.seconds = 1.0 if entrant.trial.name == "unfused" else 2.0
+        return entrant
+
+    monkeypatch.setattr(Tuner, "_timed", timed)
+    X = torch.randn(7, 3)
+    runs = ust.superoptimize(lambda X: ust.cos(X) * 7, budget=1)
+    cannot = ust.superoptimize(lambda X: ust.cos(X.astype("float32")) * 7, budget=1)
+    for fast in (runs, cannot):
+        close(fast(X), X.cos() * 7)
+    assert runs.report.before == cannot.report.before
+    assert runs.report.after == "unfused" != cannot.report.after
 
 
 def test_a_sparse_operand_is_read_live():

@@ -1,9 +1,8 @@
 """The function that `superoptimize` returns: traced once for each kind of arguments."""
 
 import inspect
-import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial, update_wrapper
+from functools import update_wrapper
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -14,15 +13,17 @@ from ust.superopt.search import Settings
 
 from .. import gradients, tracing
 from ..creation import asarray
-from ..interop import is_sparse
+from ..interop import is_sparse, view_of
 from ..tensor import Tensor
 from .optimized import Optimized, optimize
 from .problems import kind_of
 from .report import Report
+from .surroundings import Surroundings, is_constant
+from .symbols import Strict
 
 _MOST_KEPT = 64
 _MOST_RETRIES = 3  # of tuning, in the hope of operands without a NaN
-_CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, type)
+_CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype)
 _CONTAINERS = (tuple, list, dict)
 _array_types: set[type] = set()  # those met so far, which saves asking each library
 
@@ -33,7 +34,7 @@ class _Traced(NamedTuple):
     others: dict[str, Any]  # the rest: numbers, and arrays that the function captured
     layout: Any  # what the function returns, with the number of each result in its place
     names: dict[str, str]
-    surroundings: list[Any]
+    surroundings: Surroundings
 
 
 class Superoptimized:
@@ -47,13 +48,17 @@ class Superoptimized:
         self._views: dict[int, tuple[Any, Tensor]] = {}
         self._unsettled = 0
         self._latest: _Traced | None = None
-        self._surroundings = _surroundings(function)
 
     @property
     def report(self) -> Report:
         if self._latest is None:
             raise RuntimeError("there is no report yet; the first call makes one")
         return self._latest.optimized.report.with_names(self._latest.names)
+
+    @property
+    def _traced_function(self) -> Callable[..., Any]:
+        """What runs when another traced function calls this one."""
+        return self._function
 
     def __get__(self, owner: object, kind: type | None = None) -> Any:
         return self if owner is None else MethodType(self, owner)
@@ -76,11 +81,11 @@ class Superoptimized:
         ]
         key = key, *map(kind_of, operands)
         traced = self._traced.get(key)
-        if traced is None or not _are_same(traced.surroundings, self._surroundings()):
+        if traced is None or not traced.surroundings.unchanged():
             traced = self._trace(arguments, keywords, arrays, operands)
             # Only another trace can tell whether an object or a captured array has changed.
             captures = any(as_number(each) is None for each in traced.others.values())
-            is_plain = isinstance(self._function, FunctionType) and not (opaque or captures)
+            is_plain = traced.surroundings.are_watched and not (opaque or captures)
             if is_plain and self._is_final(traced.optimized):
                 _keep(self._traced, key, traced)
         self._latest = traced
@@ -100,7 +105,9 @@ class Superoptimized:
             return array
         known = self._views.get(n)
         if known is None or known[0] is not array:
-            known = self._views[n] = array, asarray(array)
+            if not (view := view_of(array)).shared:
+                return asarray(array)  # a copy, which would not follow the array
+            known = self._views[n] = array, Tensor(view)
         return known[1]
 
     def _with(self, arguments: Any, keywords: Any, arrays: list[Any], new: Sequence[Any]) -> Any:
@@ -112,7 +119,8 @@ class Superoptimized:
     def _trace(
         self, arguments: Any, keywords: Any, arrays: list[Any], operands: list[Any]
     ) -> _Traced:
-        trace = tracing.start(operands)
+        trace, surroundings = tracing.start(operands), Surroundings(self._function)
+        trace.kind = Strict
         symbols = [trace.operand(each) for each in operands]
         places = {name: n for n, name in enumerate(trace.operands)}
         results: list[Symbol] = []
@@ -143,7 +151,7 @@ class Superoptimized:
             layout,
             {name: labels.get(id(arrays[n]), name) for name, n in places.items()}
             | {name: str(each) for name, each in read.items() if as_number(each) is not None},
-            self._surroundings(),
+            surroundings,
         )
 
 
@@ -154,7 +162,7 @@ def _signature(value: Any, arrays: list[Any], opaque: list[Any]) -> Any:
             parts = value.values() if (is_named := isinstance(value, dict)) else value
             inner = [_signature(each, arrays, opaque) for each in parts]
             return type(value), is_named and tuple(value), *inner
-        if isinstance(value, _CONSTANTS):
+        if isinstance(value, _CONSTANTS) or (isinstance(value, type) and is_constant(value)):
             return type(value), repr(value)
         if isinstance(value, Symbol) or not tracing.is_array(value):
             opaque.append(value)
@@ -197,22 +205,6 @@ def _labelled(function: Any, arguments: Any, keywords: Any) -> Iterator[tuple[st
     is_python = isinstance(function, FunctionType | MethodType)
     named = inspect.signature(function).bind_partial(*arguments, **keywords) if is_python else None
     return _leaves(dict(named.arguments) if named else {})
-
-
-def _surroundings(function: Any) -> Callable[[], list[Any]]:
-    """Reads the closure and the globals that a function names, which may be rebound."""
-    if not isinstance(function, FunctionType):
-        return list
-    cells, scope = function.__closure__ or (), function.__globals__
-    return partial(_read, cells, scope, function.__code__.co_names)
-
-
-def _read(cells: Sequence[Any], scope: dict[str, Any], names: Sequence[str]) -> list[Any]:
-    return [*[cell.cell_contents for cell in cells], *map(scope.get, names)]
-
-
-def _are_same(old: list[Any], new: list[Any]) -> bool:
-    return all(map(operator.is_, old, new))
 
 
 def _keep(kept: dict[Hashable, Any], key: Hashable, value: Any) -> None:

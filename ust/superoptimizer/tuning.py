@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from time import perf_counter
@@ -107,6 +108,9 @@ class Tuner:
                 outcome = json.loads(cache.fetch("a plan", self._key(), tune, compiles=False))
             except _UnsettledError:
                 outcome = fresh[0]
+            # Another function with the same formulas may have won, where this one cannot run.
+            if not fresh and (kinds := outcome.get("unfused")) and kinds != self._unfused_kinds():
+                fresh.append(outcome := self._tune(progress))
         choice = outcome["choice"] and _Choice(*outcome["choice"])
         executable = self._executable(choice) if choice else None
         report = self._report(outcome, executable)
@@ -154,12 +158,18 @@ class Tuner:
         return {
             "choice": winner and winner.choice,
             "chosen": winner and next(n for n, x in enumerate(self.trials) if x is winner.trial),
+            "unfused": winner and winner.trial.name == UNFUSED and self._unfused_kinds(),
             "trials": list(map(asdict, self.trials)),
             "proved": bool(winner and winner.executable and _is_proved(winner.executable)),
             "verified": sum(self._verdicts.values()),
             "too_large": self._too_large,
             "seconds": perf_counter() - self._started,
         }
+
+    def _unfused_kinds(self) -> str | None:
+        with suppress(Exception), np.errstate(all="ignore"):
+            return self.unfused and repr(_kinds(self.unfused()))
+        return None
 
     def _spent(self) -> float:
         return (perf_counter() - self._started) / (2 * self.settings.seconds)
