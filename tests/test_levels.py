@@ -193,7 +193,7 @@ def test_padding_is_no_entry_whatever_it_holds(name, checked, request):
     made = ust.from_levels(name, dense.shape, val=val, **(arrays | {"crd": {1: crd}}))
     assert made.format == tensor.format
     assert_acts_as(made, dense)
-    assert made.convert("csr").nse == (made + made).nse == np.count_nonzero(dense)
+    assert made.convert("csr").nse == (made + made).nnz == np.count_nonzero(dense)
     x = np.where(np.arange(12) == 3, np.inf, 1)
     assert_same(np.isfinite(made @ x), dense[:, 3] == 0)
 

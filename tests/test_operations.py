@@ -315,3 +315,15 @@ def test_a_star_that_scipy_reads_as_a_matrix_product_is_refused():
 
 def test_an_axis_may_be_an_array():
     np.testing.assert_allclose(ust.asarray(S, "csr").sum(np.array(1)), S.sum(1))
+
+
+@pytest.mark.parametrize("name", ["less", "greater_equal", "equal", "not_equal"])
+def test_signed_and_unsigned_integers_compare_exactly(name):
+    signed = np.array([[2**63 - 1, 2**53 + 1, -1, 0, 0, -(2**63)]])
+    unsigned = np.array([[2**63, 2**53, 2**64 - 1, 0, 5, 0]], np.uint64)
+    pairs = [(signed, unsigned), (unsigned, signed), (unsigned, -1), (signed, 2**63)]
+    for left, right in pairs:
+        for wrap in (np.asarray, lambda x: ust.asarray(x, "csr")):
+            result = getattr(ust, name)(wrap(left), wrap(right) if np.ndim(right) else right)
+            expected = getattr(np, name)(left, right)
+            np.testing.assert_array_equal(ust.asarray(result).to_numpy(), expected, strict=True)

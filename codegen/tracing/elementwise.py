@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ust.formats.dtypes import BOOL, INT64, DType, accumulator_type, holds, is_half
+from ust.formats.dtypes import BOOL, INT64, UINT64, DType, accumulator_type, holds, is_half
 
 from ..expression import Apply, Expression, Typed, joined, masked
 from ..kernel.operators import COMPARISONS, OPERATORS
@@ -84,15 +84,26 @@ def _function(operator: str, name: str, typed: str = "") -> Function:
     return function
 
 
+def _needs_uint64(x: Symbol) -> bool:
+    return 2**63 <= x.trace.read(x) < 2**64 if type(x.number) is int else x.dtype == UINT64
+
+
 def _comparison(operator: str, name: str, swaps: bool = False) -> Function:
     def function(x: Symbol, y: Symbol) -> Symbol:
         dtype = x.trace.types.common([x, y])
         for each in (x, y):
             if type(each.number) is int and dtype.kind in "iu":
                 number = x.trace.read(each)
-                fitting = (wide for wide in (dtype, INT64) if holds(wide, number, number + 1))
-                dtype = next(fitting, _FLOAT64)
-        return apply(operator, [y, x] if swaps else [x, y], dtype, name)
+                wider = [dtype] if dtype == UINT64 else [dtype, INT64]
+                dtype = next((wide for wide in wider if holds(wide, number, number + 1)), _FLOAT64)
+        operands = [y, x] if swaps else [x, y]
+        result = apply(operator, operands, dtype, name)
+        signed = [each for each in operands if each.dtype.kind == "i" and each.number is None]
+        if dtype.kind != "f" or not signed or not any(map(_needs_uint64, operands)):
+            return result
+        # No type holds both. A float tells them apart if one is negative, and else uint64 does.
+        negative = less(signed[0], x.trace.literal(0))
+        return where(negative, result, apply(operator, operands, UINT64, name))
 
     function.__name__ = name
     return function
