@@ -15,7 +15,7 @@ import peers
 from scipy.sparse import csr_array
 
 import ust
-from ust.planner.cusparse_calls import Binding, Call, Dense, Sparse
+from ust.planner.nvidia.cusparse_calls import Binding, Call, Dense, Sparse
 from ust.timing import TIMED_SECONDS, WrongAnswer, check_products
 
 CUSPARSE_ALGORITHMS = {"SpMV": (1, 2), "SpMM": (1, 2, 3)}

@@ -16,8 +16,8 @@ from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import Storage, level_sizes
 from ust.formats.validation import whole_root
 
-from . import splitting
-from .conversion import convert
+from .conversions import splitting
+from .conversions.conversion import convert
 
 _BANDS, _BAND_ENTRIES = 4, 6_000
 _BAND_GRAIN = 48  # rows: a multiple of every usual block's height

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ust.formats.axes import Dimension
 
-from .fusion import Fusion
+from .pipelines.fusion import Fusion
 from .problem import Problem
 from .strategy import Strategy
 

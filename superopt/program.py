@@ -27,7 +27,7 @@ from ust.codegen.expression import (
 )
 from ust.formats.axes import Dimension
 from ust.formats.dtypes import DType
-from ust.planner.formula import Formula
+from ust.planner.formulas.formula import Formula
 
 _LETTERS = "ijklmnpqrsuvw"
 

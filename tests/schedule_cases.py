@@ -9,7 +9,7 @@ from support import pick, random_values, restrided, scrambled
 import ust
 from ust.codegen.expression import Access, Apply, Assignment, Reduce, joined
 from ust.evaluation.fused import Fused
-from ust.planner.fusion import Fusion
+from ust.planner.pipelines.fusion import Fusion
 
 PANELS = "(i, j) -> (j / 8: dense, i: dense, j % 8: compressed)"
 BITMAP = "(i, j) -> (i: dense, j / 16: dense, j % 16: bitmap)"

@@ -18,7 +18,7 @@ from ust.formats.dtypes import accumulator_type
 from ust.formats.format import as_format
 from ust.interop.numpy_arrays import NUMPY
 from ust.planner import memory
-from ust.planner.cusparse import match
+from ust.planner.nvidia.cusparse import match
 from ust.products import Options, product
 
 COLUMN_COO = "(i, j) -> (j: compressed(nonunique), i: singleton)"

@@ -14,7 +14,7 @@ from support import assert_same, dense_product, random_values
 import ust
 from ust.codegen.cuda import launch, lifetimes
 from ust.codegen.target import Gpu
-from ust.planner import cusparselt
+from ust.planner.nvidia import cusparselt
 
 
 @pytest.fixture(autouse=True)

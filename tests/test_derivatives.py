@@ -31,8 +31,8 @@ from ust.codegen.expression import (
 from ust.codegen.slopes import compared, only, op
 from ust.formats.axes import dimensions
 from ust.formats.dtypes import INT64
-from ust.planner.derivation import Names, gradient
-from ust.planner.formula import Formula
+from ust.planner.formulas.derivation import Names, gradient
+from ust.planner.formulas.formula import Formula
 
 REAL, COMPLEX = np.dtype("f8"), np.dtype("c16")
 i, j, k = dimensions("i j k")

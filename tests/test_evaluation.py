@@ -19,7 +19,7 @@ import ust
 from ust.codegen import expression as e
 from ust.evaluation import evaluate
 from ust.formats.format import as_format
-from ust.planner.formula import Formula
+from ust.planner.formulas.formula import Formula
 from ust.planner.memory import aligned
 
 SEEDS = range(int(os.environ.get("UST_TEST_SEEDS", "48")))

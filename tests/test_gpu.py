@@ -18,7 +18,7 @@ from support import assert_same, assert_stores, random_values, scrambled
 
 import ust
 from ust.codegen.cuda import lifetimes
-from ust.planner.gpu_jobs import GpuJob
+from ust.planner.conversions.gpu_jobs import GpuJob
 
 LAYOUTS = ["csr", "csc", "coo", "dia"]
 RNG = np.random.default_rng(0)

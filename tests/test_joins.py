@@ -7,7 +7,8 @@ from support import assert_same, assert_stores, random_values
 
 import ust
 from ust import binding
-from ust.planner import appenders, memory
+from ust.planner import memory
+from ust.planner.formulas import appenders
 
 N = 300_000  # a plan that takes N * N steps would not finish
 

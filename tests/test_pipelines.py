@@ -8,7 +8,7 @@ import ust
 from ust.codegen import expression as e
 from ust.codegen.schedule import ScheduleError
 from ust.evaluation.fused import Fused
-from ust.planner.fusion import Fusion
+from ust.planner.pipelines.fusion import Fusion
 
 h, i, j, k, n = ust.dimensions("h i j k n")
 FLOAT = np.dtype("float64")

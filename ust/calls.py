@@ -15,7 +15,7 @@ from ust.codegen.tracing.steps import recalled
 from ust.codegen.tracing.symbols import Symbol, as_number, is_structural
 from ust.formats.dtypes import FLOAT16, DType, is_bfloat16
 from ust.formats.format import as_format
-from ust.planner.formula import Formula
+from ust.planner.formulas.formula import Formula
 
 from . import evaluation, tracing
 from .interop import library_of

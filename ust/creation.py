@@ -11,7 +11,7 @@ from ust.formats.devices import device_of
 from ust.formats.dtypes import Array, DType
 from ust.formats.format import TensorFormat, as_format
 from ust.formats.validation import checked_shape, validated, whole_root
-from ust.planner.coding import inspected
+from ust.planner.conversions.coding import inspected
 
 from .gradients import paused, wanted
 from .interop import View, library_of, view_of

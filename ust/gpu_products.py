@@ -12,10 +12,11 @@ from ust.codegen.cuda.launch import cupy, gpu
 from ust.codegen.cuda.lifetimes import Lease
 from ust.formats.format import build
 from ust.formats.levels import Compressed, Dense
-from ust.planner import cusparse, cusparselt, memory
-from ust.planner.conversion import convert
+from ust.planner import memory
+from ust.planner.conversions.conversion import convert
 from ust.planner.gpu_program import GpuProgram
 from ust.planner.gpu_schedules import is_repeatable
+from ust.planner.nvidia import cusparse, cusparselt
 from ust.planner.problem import Problem
 from ust.planner.strategy import Strategy, choose
 

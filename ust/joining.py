@@ -16,7 +16,7 @@ from ust.formats.dtypes import DType, narrowest_index_type
 from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import Storage
 from ust.formats.validation import checked_shape, whole_root
-from ust.planner.formula import Placement
+from ust.planner.formulas.formula import Placement
 from ust.planner.segments import SEGMENTED, abreast
 
 from . import calls, functions

@@ -18,11 +18,12 @@ from ust.codegen.target import Cpu, Target, host, named
 from ust.formats.devices import Device, device_name
 from ust.formats.format import as_format
 from ust.formats.storage import Storage
-from ust.planner import conversion, memory
+from ust.planner import memory
+from ust.planner.conversions import conversion
+from ust.planner.conversions.routes import route_for
 from ust.planner.cpu_program import CpuProgram
 from ust.planner.gpu_program import GpuProgram
 from ust.planner.gpu_schedules import is_repeatable
-from ust.planner.routes import route_for
 from ust.planner.strategy import Strategy, choose
 
 from . import calls, evaluation, gpu_products, operations, products

@@ -30,7 +30,7 @@ from ust.formats.format import TensorFormat, as_format, build
 from ust.formats.levels import Dense, Singleton
 from ust.formats.storage import Storage
 from ust.planner import segments
-from ust.planner.formula import Formula, Placement
+from ust.planner.formulas.formula import Formula, Placement
 
 from . import calls
 from .gradients import wanted

@@ -14,7 +14,7 @@ from ust.formats.dtypes import INT64, DType
 from ust.formats.format import TensorFormat, build
 from ust.formats.levels import Level
 from ust.formats.storage import Storage
-from ust.planner.formula import Formula, Placement
+from ust.planner.formulas.formula import Formula, Placement
 
 from . import calls, selection
 from .structure import Numbers, moving

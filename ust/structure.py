@@ -31,7 +31,7 @@ from ust.formats.axes import standard_dimensions
 from ust.formats.dtypes import BOOL, DType
 from ust.formats.format import as_format
 from ust.formats.validation import checked_shape
-from ust.planner.formula import Formula, Placement
+from ust.planner.formulas.formula import Formula, Placement
 
 from . import calls
 from .calls import Call, run

@@ -18,7 +18,7 @@ from ust.formats.dtypes import DType
 from ust.formats.format import TensorFormat
 from ust.formats.storage import Storage
 from ust.formats.validation import readable
-from ust.planner import splitting
+from ust.planner.conversions import splitting
 
 from . import binding, dense_products, gpu_products, operations, products
 from .gradients import copied, wanted

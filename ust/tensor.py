@@ -18,7 +18,7 @@ from ust.formats.devices import device_name
 from ust.formats.dtypes import Array, DType
 from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import Storage
-from ust.planner import conversion
+from ust.planner.conversions import conversion
 
 from . import gradients
 from .extras import require

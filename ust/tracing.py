@@ -17,7 +17,7 @@ from ust.codegen.tracing.symbols import Description, Symbol, Trace, as_number, a
 from ust.formats.axes import standard_dimensions
 from ust.formats.dtypes import DType, value_type
 from ust.formats.format import TensorFormat, as_format
-from ust.planner.formula import Formula
+from ust.planner.formulas.formula import Formula
 
 from .interop import Library, is_sparse, library_of, view_of
 from .interop.numpy_arrays import NUMPY

@@ -22,7 +22,7 @@ from ust.formats.axes import Dimension, standard_dimensions
 from ust.formats.dtypes import Array, DType, accumulator_type
 from ust.formats.storage import Storage
 from ust.planner import memory
-from ust.planner.fusion import Fusion
+from ust.planner.pipelines.fusion import Fusion
 
 from .values import Weight, Window, merging, substituted
 

@@ -11,10 +11,10 @@ from ust.codegen.kernel.operators import converted
 from ust.codegen.target import host
 from ust.formats.dtypes import Array
 from ust.planner import memory, threads
-from ust.planner.formula import Formula
-from ust.planner.fusion import Fusion
-from ust.planner.layers import BAND
-from ust.planner.pipeline import Pipeline
+from ust.planner.formulas.formula import Formula
+from ust.planner.pipelines.fusion import Fusion
+from ust.planner.pipelines.layers import BAND
+from ust.planner.pipelines.pipeline import Pipeline
 
 from .regions import RESULT, Layout, Region
 

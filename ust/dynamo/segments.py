@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ust.planner.chain import Link, chained
+from ust.planner.pipelines.chain import Link, chained
 from ust.planner.threads import get_num_threads
 
 from ..interop.threads import follow_torch

@@ -6,7 +6,7 @@ from typing import Any
 
 from ust.codegen.kernel.nodes import Kernel
 from ust.codegen.target import Target
-from ust.planner.formula import Formula
+from ust.planner.formulas.formula import Formula
 
 from .. import gradients, tensor
 from ..interop import View, library_of

@@ -17,10 +17,11 @@ from ust.formats.dtypes import DType
 from ust.formats.format import as_format
 from ust.formats.storage import Storage
 from ust.formats.validation import readable
-from ust.planner import conversion, memory
-from ust.planner.formula import Formula
-from ust.planner.fusion import Fusion, without_unit_axes
-from ust.planner.pipeline import Pipeline
+from ust.planner import memory
+from ust.planner.conversions import conversion
+from ust.planner.formulas.formula import Formula
+from ust.planner.pipelines.fusion import Fusion, without_unit_axes
+from ust.planner.pipelines.pipeline import Pipeline
 
 from .. import tensor
 from ..interop import Library, View, is_sparse, library_of, view_of

@@ -11,10 +11,10 @@ from ust.codegen.expression import Access, Reduce, accesses, nodes
 from ust.formats.dtypes import Array, value_type
 from ust.formats.storage import level_bounds
 from ust.formats.validation import readable
-from ust.planner.estimates import Skew, skews_of
-from ust.planner.formula import Formula
-from ust.planner.steps import Described
-from ust.planner.terms import Product
+from ust.planner.formulas.estimates import Skew, skews_of
+from ust.planner.formulas.formula import Formula
+from ust.planner.formulas.steps import Described
+from ust.planner.formulas.terms import Product
 
 from .. import binding, tensor
 from ..interop import Library, View, is_sparse, library_of

@@ -8,9 +8,9 @@ from typing import Any
 from ust.codegen.kernel.nodes import Kernel
 from ust.codegen.target import Cpu, Target
 from ust.formats.devices import module_of
-from ust.planner.decomposition import decompose
-from ust.planner.formula import Formula
-from ust.planner.steps import Convert
+from ust.planner.formulas.decomposition import decompose
+from ust.planner.formulas.formula import Formula
+from ust.planner.formulas.steps import Convert
 
 from .. import binding
 from ..gpu_products import is_deterministic

@@ -16,12 +16,14 @@ from ust.codegen.target import Cpu, Target, host
 from ust.formats.devices import module_of
 from ust.formats.dtypes import Array, accumulator_type
 from ust.formats.storage import Storage
-from ust.planner import conversion, memory, outputs, overrides, portable, steps
-from ust.planner.appenders import Appender, CpuAppender, GpuAppender
+from ust.planner import memory, overrides, portable
+from ust.planner.conversions import conversion
+from ust.planner.conversions.routes import route_for
 from ust.planner.cpu_program import CpuProgram
+from ust.planner.formulas import outputs, steps
+from ust.planner.formulas.appenders import Appender, CpuAppender, GpuAppender
 from ust.planner.gpu_program import GpuProgram
 from ust.planner.problem import NO_HINTS, Problem
-from ust.planner.routes import route_for
 from ust.planner.strategy import Strategy, choose
 
 from .. import binding

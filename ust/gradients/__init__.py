@@ -10,7 +10,7 @@ from typing import Any
 from ust.codegen.expression import Access
 from ust.formats.axes import standard_dimensions
 from ust.formats.dtypes import DType
-from ust.planner.formula import Formula
+from ust.planner.formulas.formula import Formula
 
 __all__ = ["copied", "evaluate", "paused", "wanted"]
 

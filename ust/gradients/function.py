@@ -9,8 +9,8 @@ import torch
 
 from ust.codegen.expression import Access, accesses
 from ust.formats.dtypes import DType, accumulator_type
-from ust.planner.derivation import Measure, Names, gradient
-from ust.planner.formula import Formula
+from ust.planner.formulas.derivation import Measure, Names, gradient
+from ust.planner.formulas.formula import Formula
 
 from .. import evaluation
 from ..interop import View

@@ -10,8 +10,8 @@ import torch
 from ust.codegen.expression import Access
 from ust.formats.dtypes import INT64
 from ust.formats.format import as_format
-from ust.planner.derivation import Names
-from ust.planner.formula import Formula
+from ust.planner.formulas.derivation import Names
+from ust.planner.formulas.formula import Formula
 
 from .. import evaluation
 from . import copied

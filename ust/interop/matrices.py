@@ -14,7 +14,7 @@ from ust.formats.dtypes import Array, accumulator_type
 from ust.formats.format import as_format
 from ust.formats.storage import Storage
 from ust.formats.validation import validated, whole_root
-from ust.planner.conversion import convert
+from ust.planner.conversions.conversion import convert
 
 from . import library_of
 from .view import View, in_layout, never, shares_all

@@ -21,8 +21,8 @@ from ust.formats.dtypes import INT64, Array, DType
 from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import Storage, level_bounds
 from ust.formats.validation import validated
-from ust.planner.coding import inspected
-from ust.planner.conversion import convert
+from ust.planner.conversions.coding import inspected
+from ust.planner.conversions.conversion import convert
 
 from . import view_of
 from .library import Library

@@ -15,7 +15,7 @@ from ust.formats.levels import Batch, Compressed, Dense, Level, Singleton
 from ust.formats.storage import Storage
 from ust.formats.validation import validated, whole_root
 from ust.planner import memory
-from ust.planner.conversion import convert
+from ust.planner.conversions.conversion import convert
 
 from ..gradients import wanted
 from .torch_dense import check_transforms, library, library_of

@@ -14,10 +14,10 @@ from ust.planner import memory, threads
 from ust.planner.cpu_program import CpuProgram
 from ust.planner.gpu_program import GpuProgram
 from ust.planner.overrides import Given
+from ust.planner.pipelines.tiling import Tiler, tile_layout
 from ust.planner.problem import Problem
 from ust.planner.program import SCRATCH
 from ust.planner.strategy import choose
-from ust.planner.tiling import Tiler, tile_layout
 
 from .nests import Entry, typed
 

@@ -11,7 +11,9 @@ from ust.formats.axes import Axis, Dimension, Remainder
 from ust.formats.dtypes import Array, DType
 from ust.formats.levels import LevelView
 from ust.formats.storage import ArrayType, Storage, StorageType, intervals, level_bounds, val_shape
-from ust.planner import coding, memory, outputs
+from ust.planner import memory
+from ust.planner.conversions import coding
+from ust.planner.formulas import outputs
 
 from .nests import Nest, Operand, typed
 

@@ -14,7 +14,7 @@ from ust.formats.devices import device_name
 from ust.formats.dtypes import Array, DType, accumulator_type, is_bfloat16
 from ust.formats.format import as_format
 from ust.planner import memory
-from ust.planner.formula import Formula
+from ust.planner.formulas.formula import Formula
 from ust.superopt.costs import Sizes
 from ust.superopt.fields import random_pattern
 from ust.superopt.guards import unguarded, wide

@@ -11,8 +11,8 @@ from ust.codegen.expression import nodes
 from ust.formats.axes import Dimension
 from ust.formats.dtypes import DType, accumulator_type
 from ust.formats.format import as_format
-from ust.planner.formula import Formula
-from ust.planner.fusion import Fusion
+from ust.planner.formulas.formula import Formula
+from ust.planner.pipelines.fusion import Fusion
 from ust.superopt.algebra import Cancelling
 from ust.superopt.guards import guarded
 from ust.superopt.interpreter import widened

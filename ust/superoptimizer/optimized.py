@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ust.planner.formula import Formula
+from ust.planner.formulas.formula import Formula
 from ust.superopt.search import Settings
 
 from .. import gradients

@@ -12,7 +12,7 @@ from ust.codegen.tracing.symbols import as_number
 from ust.formats.axes import Dimension, standard_dimensions
 from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import ArrayType
-from ust.planner.formula import Formula
+from ust.planner.formulas.formula import Formula
 from ust.superopt.costs import Sizes
 from ust.superopt.program import Program, domain_of, size_of
 from ust.superopt.search import Example

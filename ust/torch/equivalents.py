@@ -9,7 +9,7 @@ import torch
 from ust.codegen.expression import Access, Apply, Reduce
 from ust.formats.axes import standard_dimensions
 from ust.formats.dtypes import DType
-from ust.planner.formula import Formula
+from ust.planner.formulas.formula import Formula
 
 from .. import gradients
 from ..evaluation import evaluate

@@ -15,9 +15,9 @@ from ust.formats.dtypes import Array, narrowest_index_type
 from ust.formats.format import TensorFormat
 from ust.planner import threads
 from ust.planner.candidates import Candidate
-from ust.planner.layers import OverTokens
+from ust.planner.pipelines.layers import OverTokens
+from ust.planner.pipelines.regularity import by_length
 from ust.planner.problem import Hints
-from ust.planner.regularity import by_length
 
 from .. import state
 from ..creation import asarray

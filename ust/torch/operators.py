@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from ust.codegen.expression import Access, Apply, Reduce
 from ust.formats.axes import Dimension
-from ust.planner.formula import Formula
+from ust.planner.formulas.formula import Formula
 
 from ..products import as_dtype
 from ..tensor import Tensor

@@ -11,8 +11,9 @@ from typing import TypeAlias
 import torch
 from torch.nn import functional
 
-from ust.planner import layers, memory
-from ust.planner.convolutions import Geometry, over_patches
+from ust.planner import memory
+from ust.planner.pipelines import layers
+from ust.planner.pipelines.convolutions import Geometry, over_patches
 from ust.planner.problem import NO_HINTS
 
 from ..interop.threads import follow_torch

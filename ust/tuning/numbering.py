@@ -10,8 +10,8 @@ from ust.formats.format import as_format
 from ust.formats.levels.coded import offsets
 from ust.formats.storage import Storage
 from ust.formats.validation import validated, whole_root
-from ust.planner import conversion, splitting
 from ust.planner.candidates import Candidate
+from ust.planner.conversions import conversion, splitting
 
 from ..creation import from_coords
 from ..interop import View

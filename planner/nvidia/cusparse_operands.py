@@ -3,8 +3,8 @@
 from ust.codegen.expression import Access, Apply
 from ust.formats.axes import Dimension
 
+from ..problem import Problem
 from .cusparse_calls import Dense
-from .problem import Problem
 
 Version = tuple[int, ...]
 

@@ -15,7 +15,7 @@ from ust.formats.axes import Dimension
 from ust.formats.devices import module_of
 from ust.formats.storage import Storage
 
-from .conversion import listed
+from ..conversions.conversion import listed
 
 Extents = Mapping[Dimension, int]
 _SAMPLE = 4096

@@ -9,7 +9,7 @@ from ust.formats.axes import Dimension
 from ust.formats.dtypes import INT64, DType
 from ust.formats.format import TensorFormat, as_format
 
-from . import memory
+from .. import memory
 from .estimates import Sparsity
 from .steps import Alias, Constant, Convert, Described, Followers, Step
 

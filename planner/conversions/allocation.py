@@ -22,7 +22,7 @@ from ust.formats.storage import (
 )
 from ust.formats.validation import check_width, with_width
 
-from . import memory
+from .. import memory
 
 REMEDY = "choose a format whose long axes are compressed, such as coo"
 

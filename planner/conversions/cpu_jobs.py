@@ -12,12 +12,12 @@ from ust.codegen.stages import Place, Stage
 from ust.formats.dtypes import INT64, Array, DType
 from ust.formats.storage import Storage, level_sizes
 
-from . import balance, memory
+from .. import balance, memory
+from ..splits import Task
+from ..threads import is_brief, threads_for
 from .allocation import REMEDY
 from .jobs import Job
 from .passes import SOURCE, Pass
-from .splits import Task
-from .threads import is_brief, threads_for
 
 # How many times more it costs than in a product to bring in a thread. Those of a scatter write
 # side by side, so they gain only once its output has outgrown their caches.

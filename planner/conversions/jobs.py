@@ -9,10 +9,10 @@ from ust.formats.devices import module_of
 from ust.formats.dtypes import Array
 from ust.formats.storage import Storage, level_bounds
 
-from . import staging
+from .. import staging
+from ..splits import Task
 from .allocation import allocate, level_positions
 from .passes import RESULT, SOURCE, Pass
-from .splits import Task
 
 
 class Job(ABC):

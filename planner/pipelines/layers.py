@@ -24,12 +24,12 @@ from ust.formats.axes import Dimension
 from ust.formats.dtypes import INT64, Array, DType, accumulator_type
 from ust.formats.storage import Storage
 
-from . import memory
-from .cpu_program import CpuProgram
-from .problem import Hints, Problem
-from .program import SCRATCH
-from .strategy import choose
-from .threads import get_num_threads
+from .. import memory
+from ..cpu_program import CpuProgram
+from ..problem import Hints, Problem
+from ..program import SCRATCH
+from ..strategy import choose
+from ..threads import get_num_threads
 from .tiling import Tiler
 
 Run: TypeAlias = Callable[[int, int, int, int], None]

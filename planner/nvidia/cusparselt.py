@@ -17,14 +17,15 @@ from ust.codegen.stages import Place, Stage
 from ust.formats.dtypes import FLOAT32, is_half
 from ust.formats.format import as_format
 
-from . import cusparselt_calls, staging
+from .. import staging
+from ..gpu_program import GpuProgram
+from ..problem import Problem
+from ..program import SCRATCH
+from ..strategy import choose
+from . import cusparselt_calls
 from .cusparse_calls import ALIGNMENT, Dense, check_addresses
 from .cusparse_operands import Refusal, dense, require, require_version, roles
 from .cusparselt_calls import Multiplier
-from .gpu_program import GpuProgram
-from .problem import Problem
-from .program import SCRATCH
-from .strategy import choose
 
 _GROUP = 4
 _OLDEST = (0, 8, 0)  # the first that can destroy all that it makes

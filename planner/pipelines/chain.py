@@ -12,10 +12,10 @@ import numpy as np
 from ust.codegen.lowering.reduction import ALARM
 from ust.codegen.stages import Place
 
-from . import memory
+from .. import memory
+from ..program import SCRATCH
 from .arena import Arena
 from .pipeline import Pipeline, native_call, relocated
-from .program import SCRATCH
 
 
 class Link(NamedTuple):

@@ -8,9 +8,9 @@ from ust.formats.format import TensorFormat, build
 from ust.formats.levels import Dense, Level
 from ust.formats.storage import Storage, level_sizes
 
-from . import memory
+from .. import memory
+from ..strategy import vector_index
 from .steps import Compute
-from .strategy import vector_index
 
 
 def storage_for(step: Compute, storages: Mapping[str, Storage], row_major: bool) -> Storage:

@@ -21,9 +21,9 @@ from ust.formats.levels.coded import offsets
 from ust.formats.storage import Storage
 from ust.formats.validation import with_width
 
-from . import balance, memory, staging
+from .. import balance, memory, staging
+from ..threads import is_brief, threads_for
 from .allocation import REMEDY
-from .threads import is_brief, threads_for
 
 
 def encoded(plain: Storage, target: TensorFormat) -> Storage:

@@ -17,8 +17,14 @@ from ust.codegen.target import host
 from ust.formats.axes import Dimension, as_quotient
 from ust.formats.dtypes import Array
 
-from . import cpu_schedules, dense_schedules, memory
-from .cpu_program import CpuProgram
+from .. import cpu_schedules, dense_schedules, memory
+from ..cpu_program import CpuProgram
+from ..overrides import Given
+from ..problem import Problem
+from ..program import SCRATCH
+from ..splits import Split
+from ..strategy import choose
+from ..threads import get_num_threads, is_brief
 from .layers import (
     BAND,
     INPUT,
@@ -31,12 +37,6 @@ from .layers import (
     tiled_stage,
     tiler_for,
 )
-from .overrides import Given
-from .problem import Problem
-from .program import SCRATCH
-from .splits import Split
-from .strategy import choose
-from .threads import get_num_threads, is_brief
 
 _BAND, _PADDED = Dimension("b"), "padded"
 

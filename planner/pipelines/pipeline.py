@@ -23,15 +23,16 @@ from ust.formats.axes import Dimension
 from ust.formats.dtypes import Array, DType
 from ust.formats.storage import Storage
 
-from . import memory, outputs, overrides
+from .. import memory, overrides
+from ..cpu_program import CpuProgram
+from ..formulas import outputs
+from ..gpu_program import GpuProgram
+from ..problem import NO_HINTS, Hints, Problem
+from ..program import SCRATCH, Step
+from ..strategy import Strategy, choose
+from ..threads import is_brief
 from .arena import Arena
-from .cpu_program import CpuProgram
 from .fusion import Fusion
-from .gpu_program import GpuProgram
-from .problem import NO_HINTS, Hints, Problem
-from .program import SCRATCH, Step
-from .strategy import Strategy, choose
-from .threads import is_brief
 from .tiling import Tiler, most_slots, tile_layout
 
 _TEMPORARIES = "temporaries"

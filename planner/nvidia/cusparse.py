@@ -10,10 +10,10 @@ from ust.formats.dtypes import DType, accumulator_type, is_half
 from ust.formats.format import as_format
 from ust.formats.storage import Storage
 
+from ..problem import Problem
 from . import cusparse_calls, cusparselt
 from .cusparse_calls import ALIGNMENT, INDEX_TYPES, VALUE_TYPES, Binding, Call, Sparse
 from .cusparse_operands import Refusal, Version, dense, require, require_version, roles
-from .problem import Problem
 
 __all__ = ["ALIGNMENT", "Match", "Routine", "match"]
 

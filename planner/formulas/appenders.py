@@ -42,11 +42,11 @@ from ust.formats.dtypes import INT64, Array, DType
 from ust.formats.inverse import invert
 from ust.formats.storage import Storage, level_bounds, val_shape
 
-from . import balance, memory
-from .allocation import result_type
+from .. import balance, memory
+from ..conversions.allocation import result_type
+from ..threads import is_brief, threads_for
 from .appends import vectorised
 from .steps import Append
-from .threads import is_brief, threads_for
 
 _SCRATCH = "scratch"
 _STAGED_BYTES = 48 * 2**20  # with the workspaces, about what a thread keeps between calls

@@ -21,7 +21,8 @@ from ust.formats.axes import Dimension
 from ust.formats.dtypes import DType, accumulator_type
 from ust.formats.storage import val_shape
 
-from . import memory, outputs
+from .. import memory
+from . import outputs
 from .estimates import volume
 from .joins import affords_root, is_searchable, nested_format
 from .steps import Compute, Described, Multiply, Request, Unwrap, Wrap

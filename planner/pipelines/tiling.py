@@ -25,11 +25,11 @@ from ust.formats.axes import Dimension
 from ust.formats.dtypes import Array, DType
 from ust.formats.storage import Storage
 
-from . import balance, memory, staging
-from .problem import Problem
-from .program import Program, Step
-from .strategy import Pack, Strategy, choose
-from .threads import threads_for
+from .. import balance, memory, staging
+from ..problem import Problem
+from ..program import Program, Step
+from ..strategy import Pack, Strategy, choose
+from ..threads import threads_for
 
 Tiles = Mapping[Dimension, int]
 _TASKS_PER_THREAD = 16

@@ -1,0 +1,1 @@
+"""Changing a tensor's format: routes of passes, and the jobs that run them."""

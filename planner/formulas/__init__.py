@@ -1,0 +1,1 @@
+"""A formula as steps: the order of its sums, and the kind of loops for each."""

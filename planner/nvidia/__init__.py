@@ -1,0 +1,1 @@
+"""Products that cuSPARSE or cuSPARSELt can serve."""
