@@ -265,6 +265,18 @@ def test_a_weight_that_is_read_in_other_ways_stays_dense():
     assert report["0"].reason == "the model also reads it with `norm`"
 
 
+@pytest.mark.parametrize(
+    "alias", [lambda w: [w], lambda w: w.T, lambda w: nn.Buffer(w.data[3:]), nn.Parameter]
+)
+def test_a_weight_whose_memory_is_shared_stays_dense(alias):
+    model = perceptron()
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, model.parameters())  # neighbours share nothing
+    model.other = alias(model[0].weight)
+    report = ust.torch.inject(model, X, format="csr")
+    assert report["0"].reason == "it shares its memory with `other`" and is_sparse(model[2])
+
+
 # Kinds of layer
 
 

@@ -63,6 +63,36 @@ def test_optimisers(format, optimiser, options, monkeypatch):
         assert_close(model[0].weight.clone(), dense[0].weight, 1e-4)
 
 
+@pytest.mark.parametrize("amount", [0.5, 0.8, 0.9])
+def test_an_optimisers_state_follows_the_pattern(pair, amount):
+    other = perceptron(seed=1, amount=amount)
+    for model in pair:
+        steps = torch.optim.Adam(model.parameters(), 0.01)
+        for state in (perceptron().state_dict(), other.state_dict()):
+            model.load_state_dict(state)
+            steps.zero_grad()
+            (model(X) - 1).square().sum().backward()
+            for n in (0, 2):
+                model[n].weight.grad *= state[f"{n}.weight"] != 0
+            steps.step()
+    for n in (0, 2):
+        assert_close(pair[0][n].weight, pair[1][n].weight * (other[n].weight != 0))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_loaded_optimisers_state_is_not_moved(pair, order):
+    model = pair[0]
+    steps = torch.optim.Adam(model.parameters())
+    model(X).sum().backward()
+    steps.step()
+    saved = [(each, copy.deepcopy(each.state_dict())) for each in (model, steps)]
+    model.load_state_dict(perceptron(seed=1).state_dict())
+    steps.step()
+    for each, state in saved[::order]:
+        each.load_state_dict(copy.deepcopy(state))
+    assert_close(steps.state_dict()["state"], saved[1][1]["state"], 0)
+
+
 @pytest.mark.parametrize("format", ["csr", "bsr(2, 2)"])
 def test_gradients_to_second_order(format):
     layer, x = nn.Linear(5, 4).double(), torch.randn(3, 5, dtype=torch.float64, requires_grad=True)
@@ -242,6 +272,23 @@ def _set_element(layer, new):
     layer.weight[3, :5] = 7
 
 
+def _swap_and_back(layer, new):
+    saved = layer.weight.data
+    layer.weight.data = new.clone()
+    layer.weight.data = saved
+
+
+def _scale_twice(layer, new):
+    alias = layer.weight.data
+    layer.weight.data *= 2
+    alias *= 2
+
+
+def _fused_step(layer, new):
+    layer.weight.grad = new * (layer.weight != 0)
+    torch.optim.SGD([layer.weight], 0.1, fused=True).step()
+
+
 def _scale(layer, new):
     layer.weight *= 2
 
@@ -261,6 +308,9 @@ def _scale(layer, new):
         _set_parameter,
         _set_element,
         _scale,
+        _swap_and_back,
+        _scale_twice,
+        _fused_step,
     ],
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -286,6 +336,59 @@ def test_writes_to_the_values(pair):
         model[2].weight.detach().numpy()[0] = 1
     with pytest.raises(RuntimeError, match="no_grad"):
         model[2].weight.mul_(2)
+
+
+def test_writes_to_the_gradient(pair):
+    for model in pair:
+        model(X).sum().backward()
+        weight = model[0].weight
+        weight.grad.add_(1)
+        weight.grad.data = weight.grad.data * (weight != 0)
+        weight.grad.data *= 2
+        nn.utils.clip_grad_norm_([weight], 0.5)
+    assert_close(*(model[0].weight.grad for model in pair))
+    assert pair[0][0].weight_values.grad.shape == (192,)
+
+
+def test_resetting_the_parameters(pair):
+    for model in pair:
+        torch.manual_seed(3)
+        model[0].reset_parameters()
+    assert_close(*(model(X) for model in pair))
+
+
+def test_a_detached_weight_outlasts_a_cast(pair):
+    earlier = [model[0].weight.detach() for model in pair]
+    for model in pair:
+        model.half()
+    assert_close(earlier[0].clone(), earlier[1], 0)
+
+
+def test_a_state_dict_can_be_refilled(pair):
+    states = [model.state_dict() for model in pair]
+    for model, state in zip(pair, states):
+        model[0].weight.data.neg_()
+        model.state_dict(destination=state)
+    assert_close(*states, 0)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_weights_that_torch_unties_take_patterns_of_their_own(assign):
+    model, other = assorted(0), assorted(1)
+    other[1].weight = nn.Parameter(torch.randn(24, 24))
+    for each in (model, other):
+        ust.torch.prune(each, 0.75)
+    ust.torch.inject(model, X, format="csr")
+    if not assign:
+        model.to("meta").to_empty(device="cpu")
+    model.load_state_dict(other.state_dict(), assign=assign)
+    assert_close(model(X), other(X))
+
+
+def test_torchs_pruning_is_refused_before_it_does_harm(pair):
+    with pytest.raises(TypeError, match="eject"):
+        prune.l1_unstructured(pair[0][0], "weight", 0.9)
+    assert_close(*(model.state_dict() for model in pair), 0)
 
 
 def test_freezing(pair):

@@ -7,7 +7,7 @@ require("torch")
 require("safetensors")
 
 from .. import dynamo
-from . import replicas
+from . import optimisers, replicas
 from .checkpoints import load, save
 from .injection import eject, inject
 from .pruning import prune
@@ -29,4 +29,5 @@ __all__ = [
 ]
 
 dynamo.register()
+optimisers.watch()
 replicas.watch()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +20,7 @@ from .uses import Part, Window
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ASSUMED_TOKENS = 16  # for a linear layer that the example never reaches
+_MODULE_STATE = frozenset(vars(nn.Module()))
 
 
 class Site(NamedTuple):
@@ -166,7 +167,33 @@ def discover(model: nn.Module, inputs: Any) -> list[Layer]:
             run(model, inputs)
     for layer in layers:
         _complete(layer)
+    _note_aliases(model, layers)
     return [layer for layer in layers if layer.uses]
+
+
+def _note_aliases(model: nn.Module, layers: Sequence[Layer]) -> None:
+    """Whatever else holds a weight's memory would go on reading the dense one."""
+    holders: dict[int, list[tuple[Site, torch.Tensor]]] = defaultdict(list)
+    for path, module in model.named_modules():
+        own = {name: each for name, each in vars(module).items() if name not in _MODULE_STATE}
+        for name, value in (own | module._buffers | module._parameters).items():
+            for tensor in filter(_has_memory, tree_leaves(value)):
+                holders[_storage(tensor)].append((Site(path, module, name), tensor))
+    for layer in layers:
+        weight = layer.parameter
+        for site, other in holders[_storage(weight)] if _has_memory(weight) else ():
+            is_tie = other is weight and site.name in site.module._parameters
+            if not is_tie and -other.nbytes < other.data_ptr() - weight.data_ptr() < weight.nbytes:
+                layer.obstacle = layer.obstacle or f"it shares its memory with `{site}`"
+
+
+def _has_memory(value: Any) -> bool:
+    is_plain = type(value) in (torch.Tensor, nn.Parameter)
+    return is_plain and value.layout == torch.strided and not (value.is_meta or value.is_nested)
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _complete(layer: Layer) -> None:

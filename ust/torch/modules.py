@@ -22,7 +22,7 @@ from .uses import Part
 from .weights import SparseWeight, TracedWeight, Weight
 
 SUFFIX = "_values"
-# The key and the tensor that each weight was last saved as, so that tied ones share a tensor.
+# The key and the tensor that each weight was first saved as, so that tied ones share a tensor.
 _saved: weakref.WeakKeyDictionary[Weight, tuple[str, weakref.ref[torch.Tensor]]]
 _saved = weakref.WeakKeyDictionary()
 # Kept since they are slow to make, and apart from the modules so that no copy includes them.
@@ -54,14 +54,37 @@ class Injected(nn.Module):
         else:
             raise TypeError(f"`{name}` is a parameter, so it cannot be a {type(value).__name__}")
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """`torch.nn.utils.prune` starts with this, and would fail half way."""
+        if name.endswith("_orig") and name.removesuffix("_orig") in held_by(self):
+            raise TypeError(
+                f"`{name.removesuffix('_orig')}` is sparse, so torch cannot put a hook on it; "
+                "use `ust.torch.prune`, or `ust.torch.eject` the model first"
+            )
+        super().register_parameter(name, param)
+
     def extra_repr(self) -> str:
         formats = (f"{name}: {held.weight.layout.format}" for name, held in held_by(self).items())
         return ", ".join(filter(None, [super().extra_repr(), *formats]))
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
-        for held in self._sparse_weights.values():
+        before = {}
+        for name, held in self._sparse_weights.items():
             held.weight.layout.release()
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            before[name] = (values := getattr(self, name + SUFFIX)), values.data
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, (values, data) in before.items():
+            if getattr(self, name + SUFFIX) is not values:
+                self._untie(name)
+            elif (values.dtype, values.device) != (data.dtype, data.device):
+                self._sparse_weights[name].weight.part_with(data)
+        return self
+
+    def _untie(self, name: str) -> Weight:
+        """Values of its own need a pattern of its own, or another's could change under them."""
+        weight, mask = self._sparse_weights[name]
+        self._sparse_weights[name] = Held(own := Weight(weight.layout), mask)
+        return own
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         own: dict[str, Any] = {}
@@ -75,9 +98,10 @@ class Injected(nn.Module):
             weight, mask = self._sparse_weights[name]
             key = prefix + (mask.original(name) if mask else name)
             earlier, find = _saved.get(weight, ("", lambda: None))
-            if (dense := find()) is None or destination.get(earlier) is not dense:
+            if (dense := find()) is None or key == earlier or destination.get(earlier) is not dense:
                 dense = weight.layout.scatter(value)
-            destination[key], _saved[weight] = dense, (key, weakref.ref(dense))
+                _saved[weight] = key, weakref.ref(dense)
+            destination[key] = dense
             if mask:
                 masks |= mask.state(name, weight.layout.kept().to(value.device), value.dtype)
         destination.update((prefix + key, value) for key, value in masks.items())
@@ -92,12 +116,12 @@ class Injected(nn.Module):
         unexpected: list[str],
         errors: list[str],
     ) -> None:
+        assigns = metadata.get("assign_to_params_buffers", False)
         for name in self._sparse_weights:
             key = prefix + name + SUFFIX
             try:
-                state[key] = (
-                    state[key] if key in state else self._taken(name, state, prefix, missing)
-                )
+                if key not in state:
+                    state[key] = self._taken(name, state, prefix, missing, assigns)
             except ValueError as error:
                 errors.append(str(error))
                 state[key] = getattr(self, name + SUFFIX)
@@ -105,7 +129,7 @@ class Injected(nn.Module):
 
     @torch.no_grad()
     def _taken(
-        self, name: str, state: dict[str, Any], prefix: str, missing: list[str]
+        self, name: str, state: dict[str, Any], prefix: str, missing: list[str], assigns: bool
     ) -> torch.Tensor:
         """The values of a weight, whose keys leave the state dict. It may bring a new pattern."""
         (weight, mask), values = self._sparse_weights[name], getattr(self, name + SUFFIX)
@@ -122,6 +146,9 @@ class Injected(nn.Module):
                 )
         if not found:
             return values
+        if assigns:  # the old parameter may be tied, so it must keep its size
+            weight, values = self._untie(name), nn.Parameter(values.data, values.requires_grad)
+            setattr(self, name + SUFFIX, values)
         dense = found[keys[0]] if keys[0] in found else weight.layout.scatter(values)
         if mask and is_masked:
             factor = mask.factor(name, found, weight.layout.kept().to(dense.device)).to(dense)

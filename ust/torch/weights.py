@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from ust.formats.format import as_format
 from ust.planner.candidates import Candidate
 
-from . import operators, uses
+from . import operators, optimisers, uses
 from .layouts import Layout
 from .uses import Part
 
@@ -28,6 +28,7 @@ class Weight:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._shown: Callable[[], SparseWeight | None] = lambda: None
+        self.detached = weakref.WeakValueDictionary[int, SparseWeight]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Weight, (self.layout,)
@@ -52,8 +53,9 @@ class Weight:
         except ValueError:  # such as n:m with too many entries
             new = Layout.of(kept, Candidate(as_format("csr", 2)), old.flipped)
         self.layout, values.grad = new, None
-        if new.count != old.count:
-            with torch.inference_mode(False):
+        with torch.inference_mode(False):
+            optimisers.follow(values, old, new)
+            if new.count != old.count:
                 rebind(values, values.new_zeros(new.count))
 
     def write(self, values: torch.Tensor, dense: torch.Tensor) -> None:
@@ -63,6 +65,22 @@ class Weight:
             self.adopt(values, nonzero)
         with torch.no_grad():
             values.copy_(self.layout.gather(dense))
+
+    def part_with(self, values: torch.Tensor) -> None:
+        """The weight gets other memory, so what was detached from it keeps these values."""
+        if views := list(self.detached.values()):
+            with torch.inference_mode(False):
+                former, kept = Weight(self.layout), values.detach().clone()
+            for view in views:
+                view.weight, view.stored = former, kept
+            self.detached.clear()
+
+
+class _Gradient(Weight):
+    """It has its weight's pattern, whatever is written to it."""
+
+    def adopt(self, values: torch.Tensor, kept: torch.Tensor) -> None:
+        pass
 
 
 def rebind(parameter: torch.Tensor, data: torch.Tensor) -> None:
@@ -108,6 +126,8 @@ class SparseWeight(torch.Tensor):
         vars(self).update(
             weight=weight, stored=stored, part=part, tracks=tracks, kind=_kind(stored)
         )
+        if not tracks:
+            weight.detached[id(self)] = self
         return self
 
     @classmethod
@@ -132,6 +152,9 @@ class SparseWeight(torch.Tensor):
         if arguments and isinstance(self := arguments[0], SparseWeight):
             with suppress(_NeedsCopy):
                 return self._without_copy(function, name, arguments[1:], options)
+        if getattr(function, "__module__", None) == "torch.nn.init":
+            with torch.no_grad():  # which they enter only after handing themselves over
+                return _on_copies(function, arguments, options)
         return _on_copies(function, arguments, options)
 
     @classmethod
@@ -154,6 +177,10 @@ class SparseWeight(torch.Tensor):
         """This view, of a copy of the whole weight."""
         return dense.as_strided(self.shape, self.stride(), self.storage_offset())
 
+    def _is_same_view(self, other: torch.Tensor) -> bool:
+        shares = isinstance(other, SparseWeight) and other.stored is self.stored
+        return shares and self.part is not None and self.part == getattr(other, "part", None)
+
     def _without_copy(
         self, function: Any, name: str, arguments: Sequence[Any], options: Mapping[str, Any]
     ) -> Any:
@@ -161,18 +188,18 @@ class SparseWeight(torch.Tensor):
         match name:
             case "data" | "detach":
                 return SparseWeight(weight, stored, self, self.part, tracks=False)
-            case "data=" if is_whole:
+            case "data=" if self._is_same_view(arguments[0]):  # as after `weight.data *= 2`
+                return None
+            case "data=" if is_whole or self is weight._shown():
                 if arguments[0].shape != self.shape:
                     raise RuntimeError(f"the weight's shape must stay {tuple(self.shape)}")
                 given = arguments[0].clone()
+                weight.part_with(stored)
                 stored.data = stored.data.to(given)
                 return weight.write(stored, given)
             case "grad":
-                return (
-                    weight.layout.scatter(stored.grad)
-                    if is_whole and stored.grad is not None
-                    else None
-                )
+                grad = stored.grad if is_whole else None
+                return None if grad is None else _Gradient(weight.layout).over(grad)
             case "grad=" if is_whole:
                 stored.grad = None if arguments[0] is None else weight.layout.gather(arguments[0])
                 return None
@@ -236,8 +263,9 @@ def _on_copies(function: Any, arguments: Sequence[Any], options: Mapping[str, An
 
     arguments, options = tree_map_only(SparseWeight, copied, (arguments, dict(options)))
     result = function(*arguments, **options)
+    writes_unseen = uses.name_of(function).startswith("_fused_")  # as fused optimisers do
     for view, dense, version in copies.values():
-        if dense._version != version:
+        if dense._version != version or writes_unseen:
             if records and any(
                 each.requires_grad and own.weight is view.weight for each, own in given
             ):

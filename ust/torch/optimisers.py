@@ -1,0 +1,37 @@
+"""Moving an optimiser's state along with a weight's entries, when its pattern changes."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from .layouts import Layout
+
+# Whether each one's state is from its own steps. A loaded one is for the loaded patterns already.
+_has_stepped: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
+
+
+def _note_step(optimiser: Optimizer, *_: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    if optimiser not in _has_stepped:
+        optimiser.register_load_state_dict_post_hook(_note_load)
+    _has_stepped[optimiser] = True
+
+
+def _note_load(optimiser: Optimizer) -> None:
+    _has_stepped[optimiser] = False
+
+
+def watch() -> None:
+    register_optimizer_step_post_hook(_note_step)
+
+
+def follow(values: torch.Tensor, old: Layout, new: Layout) -> None:
+    """Entries that stay keep their state, and new ones start from zero."""
+    for optimiser, has_stepped in list(_has_stepped.items()):
+        state = optimiser.state.get(values, {}) if has_stepped else {}
+        for name, each in state.items():
+            if isinstance(each, torch.Tensor) and each.shape == (old.count,):
+                state[name] = new.gather(old.scatter(each))
