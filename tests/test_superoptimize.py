@@ -431,9 +431,11 @@ def test_what_would_differ_on_real_arrays_is_refused():
         return Y
 
     X, fast = dense(4, 4), ust.superoptimize(shifted, budget=1)
-    close(fast(X, True), X * 3 + 1)
-    with pytest.raises(TypeError, match="in place"):
-        fast(X, False)
+    for copies in (True, False):
+        with pytest.raises(TypeError, match="in place"):
+            fast(X, copies)
+    with pytest.raises(TypeError, match="matrix product for a csr_matrix"):
+        ust.superoptimize(lambda S, X: S * X)(scipy.sparse.csr_matrix(X), X)
     with pytest.raises(TypeError, match=r"write \.mT"):
         ust.superoptimize(lambda X: X.transpose(-2, -1))(torch.from_numpy(X))
 

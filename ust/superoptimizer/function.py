@@ -1,6 +1,7 @@
 """The function that `superoptimize` returns: traced once for each kind of arguments."""
 
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import update_wrapper
 from types import FunctionType, MethodType
@@ -105,6 +106,11 @@ class Superoptimized:
             return array
         known = self._views.get(n)
         if known is None or known[0] is not array:
+            if isinstance(array, getattr(sys.modules.get("scipy.sparse"), "spmatrix", ())):
+                raise TypeError(
+                    f"`*` is a matrix product for a {type(array).__name__}, but elementwise in a "
+                    "superoptimized function; pass `ust.asarray(matrix)` or a SciPy sparse array"
+                )
             if not (view := view_of(array)).shared:
                 return asarray(array)  # a copy, which would not follow the array
             known = self._views[n] = array, Tensor(view)
