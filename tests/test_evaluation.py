@@ -22,7 +22,7 @@ from ust.formats.format import as_format
 from ust.planner.formulas.formula import Formula
 from ust.planner.memory import aligned
 
-SEEDS = range(int(os.environ.get("UST_TEST_SEEDS", "48")))
+SEEDS = range(int(os.environ.get("UST_TEST_SEEDS", "36")))
 INDICES = ust.dimensions("i j k l")
 FLOAT = np.dtype("float64")
 

@@ -50,6 +50,12 @@ def test_dense_factors_are_only_sampled():
     assert_same(ust.einsum("ij,ik,jk,jl->il", identity(), u, u, u), 3 * u)
 
 
+def test_a_matrix_that_is_a_quarter_full_is_still_sampled():
+    s = scipy.sparse.random_array((4000, 128), density=0.25, format="csr", rng=0)
+    plan = ust.plan(ust.einsum, "ij,ik,jk->ij", s, np.ones((4000, 64)), np.ones((128, 64)))
+    assert "BLAS" not in str(plan)
+
+
 def test_dense_parts_go_to_blas():
     a, x, w = ust.asarray(np.tri(64), "csr"), np.ones((64, 64)), np.ones((64, 8))
     text = str(ust.plan(ust.einsum, "ij,jk,kl->il", a, x, w))

@@ -16,7 +16,7 @@ from .estimates import Extents, Sparsity, join_size, most_entries, skew_of, volu
 Group = tuple[int, ...]  # of places in the list of factors, to whose end each result is added
 _BEAM, _MOST_FOR_SUBSETS = 16, 6
 # Nanoseconds for each point, roughly.
-_BLAS, _VECTOR, _SCALAR, _JOIN, _STORE = 0.01, 0.05, 0.5, 2.0, 0.3
+_BLAS, _IN_REGISTERS, _VECTOR, _SCALAR, _JOIN, _STORE = 0.01, 0.015, 0.05, 0.5, 2.0, 1.0
 _CALL = 10_000
 
 
@@ -107,7 +107,7 @@ class _Search(NamedTuple):
         spanned = set().union(*(each.skews for each in patterns))
         width = volume(indices - spanned, self.extents)
         if len(patterns) == 1:
-            return patterns[0].entries * (_SCALAR + width * _VECTOR * (len(members) - 1))
+            return patterns[0].entries * (_SCALAR + width * _IN_REGISTERS * (len(members) - 1))
         # Two operands lead the loops, and the rest are looked up.
         leading = (
             [(each, each.skews) for each in pair]

@@ -68,8 +68,9 @@ class Segment:
 
     def native_call(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         if (bound := self._bound) is None or bound[0] != get_num_threads():
+            links = self.links  # the search runs on operands of its own
             follow_torch()
-            run = chained(self.links, self._memories, self._temporaries)
+            run = chained(links, self._memories, self._temporaries)
             bound = self._bound = get_num_threads(), run
         tensors = list(inputs)
         for n, expected in self._checked:

@@ -145,6 +145,7 @@ def _over_tokens(
     bias: torch.Tensor | None,
     transposed: bool,
 ) -> layers.OverTokens:
+    follow_torch()  # a layer that is planned already still prepares a program for each size
     key = x.dtype, values.dtype, None if bias is None else bias.dtype, transposed
     if (found := layout.planned.get(key)) is None:
         found = layout.planned[key] = layers.OverTokens(_layer(layout, x, values, bias, transposed))
