@@ -184,7 +184,7 @@ OTHER = np.array([0.0, 2, 3, 1])
         (op("abs", X), lambda x, y: x.abs()),
         (op("power", op("abs", X), b), lambda x, y: x.abs() ** y),
     ],
-    ids=str,
+    ids=lambda each: "torch" if callable(each) else str(each),
 )
 def test_ties_and_zeros_follow_torch(value, function):
     operands = {"X": CORNERS, "b": OTHER}
