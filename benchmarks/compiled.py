@@ -11,10 +11,9 @@ import tempfile
 import time
 from functools import partial
 
-import click
 import torch
-from models import DISTILBERT, SMOL, CsrLinear, OneDnnLinear, pruned, tokens, with_layers
-from report import Report, markdown_table
+from models import DISTILBERT, SMOL, CsrLinear, OneDnnLinear, command, pruned, tokens, with_layers
+from report import markdown_table
 
 import ust.torch
 from ust.timing import WrongAnswer, interleave, take_turn
@@ -89,17 +88,5 @@ def first_call(name):
 SUITES = {"smollm": smollm, "distilbert": distilbert, "compiling": compiling}
 
 
-@click.command(epilog=f"Suites: {', '.join(SUITES)}.")
-@click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)), metavar="[SUITE]...")
-@click.option("--verbose", is_flag=True, help="Print every contender's time.")
-@torch.no_grad()
-def main(suites, verbose):
-    """Run the suites, all by default. A ratio is the peer's median time over ust's."""
-    for name in suites or SUITES:
-        print(f"\n## {name}\n\n{SUITES[name].__doc__}\n", flush=True)
-        SUITES[name](report := Report(verbose))
-        report.print()
-
-
 if __name__ == "__main__":
-    main()
+    command(SUITES)()

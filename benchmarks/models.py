@@ -192,17 +192,23 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-@click.command(epilog=f"Suites: {', '.join(SUITES)}.")
-@click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)), metavar="[SUITE]...")
-@click.option("--verbose", is_flag=True, help="Print each injection, and every contender's time.")
-@torch.no_grad()
-def main(suites, verbose):
-    """Run the suites, all by default. A ratio is the peer's median time over ust's."""
-    for name in suites or SUITES:
-        print(f"\n## {name}\n\n{getattr(SUITES[name], 'func', SUITES[name]).__doc__}\n", flush=True)
-        SUITES[name](report := Report(verbose))
-        report.print()
+def command(known):
+    """The command line of a script with these suites."""
+
+    @click.command(epilog=f"Suites: {', '.join(known)}.")
+    @click.argument("suites", nargs=-1, type=click.Choice(list(known)), metavar="[SUITE]...")
+    @click.option("--verbose", is_flag=True, help="Print each injection, and every time.")
+    @torch.no_grad()
+    def main(suites, verbose):
+        """Run the suites, all by default. A ratio is the peer's median time over ust's."""
+        for name in suites or known:
+            suite = known[name]
+            print(f"\n## {name}\n\n{getattr(suite, 'func', suite).__doc__}\n", flush=True)
+            suite(report := Report(verbose))
+            report.print()
+
+    return main
 
 
 if __name__ == "__main__":
-    main()
+    command(SUITES)()

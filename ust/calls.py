@@ -20,6 +20,7 @@ from ust.planner.formulas.formula import Formula
 from . import evaluation, tracing
 from .interop import library_of
 from .methods import Algebra
+from .products import check_shape
 
 _MOST_FORMULAS = 4096
 
@@ -130,11 +131,6 @@ def _fitted(result: Symbol, out: Any) -> Symbol:
         raise ValueError("out is dense, so it cannot go with a sparse format=")
     check_cast(result.dtype, dtype, "out")
     return replace(elementwise.astype(result, dtype), sparse=False)
-
-
-def check_shape(out: tuple[int, ...], result: tuple[int, ...]) -> None:
-    if out != result:
-        raise ValueError(f"out has shape {out}, but the result has shape {result}")
 
 
 def check_cast(result: DType, place: DType, name: str) -> None:

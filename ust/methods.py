@@ -1,12 +1,13 @@
 """The operations that are operators and methods, and NumPy's protocols for reaching them."""
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 import ust
+
+from .interop import is_spmatrix
 
 # NumPy's and SciPy's names for what has another one here.
 _ALIASES = {
@@ -87,7 +88,7 @@ class Operators:
     real, imag = property(_method("real")), property(_method("imag"))
 
     def __rmul__(self, other: Any) -> Any:
-        if isinstance(other, getattr(sys.modules.get("scipy.sparse"), "spmatrix", ())):
+        if is_spmatrix(other):
             raise TypeError(
                 f"`*` after a {type(other).__name__} is a matrix product in SciPy, but elementwise "
                 "in ust; write `@` or `ust.multiply`"

@@ -120,7 +120,7 @@ def _matmul(
     if alpha is not None:
         result = elementwise.multiply(alpha, result)
     if beta is not None and previous is not None:
-        calls.check_shape(previous.shape, result.shape)
+        products.check_shape(previous.shape, result.shape)
         result = elementwise.add(result, elementwise.multiply(beta, previous))
     if epilog is not None:
         result = mapped(result, epilog)

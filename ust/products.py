@@ -99,9 +99,13 @@ def result_types(
     return out, NUMPY.promote(compute, accumulator_type(out)) if options.beta else compute
 
 
+def check_shape(out: tuple[int, ...], result: tuple[int, ...]) -> None:
+    if out != result:
+        raise ValueError(f"out has shape {out}, but the result has shape {result}")
+
+
 def check_output(out: Array, shape: tuple[int, ...]) -> None:
-    if out.shape != shape:
-        raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    check_shape(out.shape, shape)
     reach = 0
     for stride, size in sorted(zip(map(abs, out.strides), out.shape)):
         if stride <= reach and size > 1 and out.size:

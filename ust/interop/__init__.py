@@ -11,7 +11,7 @@ from . import cupy_arrays, numpy_arrays
 from .library import Library
 from .view import View
 
-__all__ = ["Library", "View", "is_sparse", "library_of", "view_of"]
+__all__ = ["Library", "View", "is_sparse", "is_spmatrix", "library_of", "view_of"]
 
 
 def library_of(array: Any) -> Library:
@@ -31,6 +31,11 @@ def is_sparse(array: Any) -> bool:
     if _is("torch", "Tensor", array):
         return array.layout != sys.modules["torch"].strided
     return _is_matrix(array) or _is("nvmath.sparse.ust", "Tensor", array)
+
+
+def is_spmatrix(array: Any) -> bool:
+    """Whether it is of one of SciPy's matrix classes, for which `*` is a matrix product."""
+    return _is("scipy.sparse", "spmatrix", array)
 
 
 def view_of(array: Any) -> View:

@@ -1,7 +1,6 @@
 """The function that `superoptimize` returns: traced once for each kind of arguments."""
 
 import inspect
-import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import update_wrapper
 from types import FunctionType, MethodType
@@ -14,7 +13,7 @@ from ust.superopt.search import Settings
 
 from .. import gradients, tracing
 from ..creation import asarray
-from ..interop import is_sparse, view_of
+from ..interop import is_sparse, is_spmatrix, view_of
 from ..tensor import Tensor
 from .optimized import Optimized, optimize
 from .problems import kind_of
@@ -106,7 +105,7 @@ class Superoptimized:
             return array
         known = self._views.get(n)
         if known is None or known[0] is not array:
-            if isinstance(array, getattr(sys.modules.get("scipy.sparse"), "spmatrix", ())):
+            if is_spmatrix(array):
                 raise TypeError(
                     f"`*` is a matrix product for a {type(array).__name__}, but elementwise in a "
                     "superoptimized function; pass `ust.asarray(matrix)` or a SciPy sparse array"
