@@ -12,6 +12,7 @@ from torch.nn import functional  # noqa: E402
 from torch.nn.utils import parametrizations, parametrize, prune  # noqa: E402
 from torch_support import (  # noqa: E402
     PANELS,
+    X,
     assert_close,
     injected,
     is_sparse,
@@ -23,7 +24,6 @@ import ust.torch  # noqa: E402
 from ust.torch import choice  # noqa: E402
 
 BY_LENGTH = "(i, j) -> (j / 8: dense, i: compressed(unordered), j % 8: compressed)"
-X = torch.randn(5, 24, generator=torch.Generator().manual_seed(1))
 
 
 @pytest.fixture
@@ -249,7 +249,7 @@ def test_ties_and_bare_parameters(monkeypatch):
         assert each.first.weight is each.second.weight
         assert each.first.weight_values is each.second.weight_values
     state = model.state_dict()
-    assert state["first.weight"] is state["second.weight"]
+    assert state["first.weight"].data_ptr() == state["second.weight"].data_ptr()
     with only_kernels(monkeypatch):
         assert_close(model(X), dense(X))
     ust.torch.eject(model)

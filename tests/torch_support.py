@@ -12,6 +12,7 @@ from ust.interop import torch_dense, torch_tensors
 from ust.torch import layouts, programs
 
 PANELS = "(i, j) -> (j / 8: dense, i: dense, j % 8: compressed)"
+X = torch.randn(5, 24, generator=torch.Generator().manual_seed(1))
 
 
 def perceptron(seed=0, amount=0.8):
@@ -19,6 +20,14 @@ def perceptron(seed=0, amount=0.8):
     model = nn.Sequential(nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 12, bias=False))
     ust.torch.prune(model, amount)
     return model
+
+
+def assorted(seed):
+    torch.manual_seed(seed)
+    first, tied = nn.Linear(24, 24), nn.Linear(24, 24)
+    tied.weight = first.weight
+    rest = nn.Unflatten(1, (2, 3, 4)), nn.Conv2d(2, 4, 2), nn.BatchNorm2d(4), nn.Flatten()
+    return nn.Sequential(first, tied, *rest, nn.Linear(24, 6), nn.Linear(6, 2)).eval()
 
 
 def injected(model, inputs, format="csr"):

@@ -25,8 +25,9 @@ class Pruned:
     def original(self, name: str) -> str:
         return f"{name}_orig"
 
-    def state(self, name: str, kept: torch.Tensor, dtype: torch.dtype) -> Tensors:
-        return {f"{name}_mask": kept.to(dtype)}
+    def types(self, dtype: torch.dtype) -> list[torch.dtype]:
+        """Of what a state dict has under the `keys`, for a weight of this type."""
+        return [dtype]
 
     def keys(self, name: str) -> list[str]:
         return [f"{name}_mask"]
@@ -59,12 +60,9 @@ class Parametrised:
     def original(self, name: str) -> str:
         return f"parametrizations.{name}.original"
 
-    def state(self, name: str, kept: torch.Tensor, dtype: torch.dtype) -> Tensors:
-        types = (self.buffers[buffer] for buffer in self.saved)
-        return {
-            key: kept.to(dtype if own.is_floating_point else own)
-            for key, own in zip(self.keys(name), types)
-        }
+    def types(self, dtype: torch.dtype) -> list[torch.dtype]:
+        saved = (self.buffers[buffer] for buffer in self.saved)
+        return [dtype if own.is_floating_point else own for own in saved]
 
     def keys(self, name: str) -> list[str]:
         return [f"parametrizations.{name}.{buffer}" for buffer in self.saved]

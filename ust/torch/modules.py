@@ -18,13 +18,12 @@ from torch import nn
 
 from . import operators
 from .masks import Mask
+from .mirrors import Marks, Memory, Original
+from .traced import TracedWeight
 from .uses import Part
-from .weights import SparseWeight, TracedWeight, Weight
+from .weights import SparseWeight, Weight
 
 SUFFIX = "_values"
-# The key and the tensor that each weight was first saved as, so that tied ones share a tensor.
-_saved: weakref.WeakKeyDictionary[Weight, tuple[str, weakref.ref[torch.Tensor]]]
-_saved = weakref.WeakKeyDictionary()
 # Kept since they are slow to make, and apart from the modules so that no copy includes them.
 _last_shown: weakref.WeakKeyDictionary[nn.Module, dict[str, SparseWeight]]
 _last_shown = weakref.WeakKeyDictionary()
@@ -96,15 +95,14 @@ class Injected(nn.Module):
                 destination[key] = value
                 continue
             weight, mask = self._sparse_weights[name]
-            key = prefix + (mask.original(name) if mask else name)
-            earlier, find = _saved.get(weight, ("", lambda: None))
-            if (dense := find()) is None or key == earlier or destination.get(earlier) is not dense:
-                dense = weight.layout.scatter(value)
-                _saved[weight] = key, weakref.ref(dense)
-            destination[key] = dense
-            if mask:
-                masks |= mask.state(name, weight.layout.kept().to(value.device), value.dtype)
-        destination.update((prefix + key, value) for key, value in masks.items())
+            values = getattr(self, name + SUFFIX)
+            if mask is None:
+                destination[prefix + name] = Memory.of(weight, values).mirror()
+                continue
+            destination[prefix + mask.original(name)] = Original.of(weight, values).mirror()
+            for mask_key, dtype in zip(mask.keys(name), mask.types(values.dtype)):
+                masks[prefix + mask_key] = Marks(weight, values, dtype).mirror()
+        destination.update(masks)
 
     def _load_from_state_dict(
         self,

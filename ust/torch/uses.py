@@ -39,6 +39,19 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(descriptor, "fget", descriptor).__name__ + "=" * (name == "__set__")
 
 
+def writes_unseen(function: Callable[..., Any], options: Mapping[str, Any]) -> bool:
+    """Whether a call may write to a tensor without counting it. Raises if it may do so later."""
+    name = name_of(function)
+    lends = name == "__dlpack__" and not options.get("copy")
+    if lends or name == "irecv" or options.get("async_op"):
+        raise RuntimeError(
+            f"what is written after `{name}` returns would never reach the sparse weight; "
+            "pass a `clone()`, and `copy_` it back"
+        )
+    is_collective = (getattr(function, "__module__", None) or "").startswith("torch.distributed")
+    return is_collective or name.startswith("_fused_") or name in ("apply_", "map_", "map2_")
+
+
 def is_channels_last(images: torch.Tensor) -> bool:
     return not images.is_contiguous() and images.stride(1) == 1
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -19,7 +18,10 @@ from ust.planner.candidates import Candidate
 
 from . import operators, optimisers, uses
 from .layouts import Layout
+from .mirrors import Memory, Mirror
 from .uses import Part
+
+_ADDRESSES = ("data_ptr", "untyped_storage", "storage", "_typed_storage", "numpy", "__array__")
 
 
 class Weight:
@@ -28,7 +30,7 @@ class Weight:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._shown: Callable[[], SparseWeight | None] = lambda: None
-        self.detached = weakref.WeakValueDictionary[int, SparseWeight]()
+        self.detached = weakref.WeakValueDictionary[int, SparseWeight | Memory]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Weight, (self.layout,)
@@ -104,6 +106,7 @@ class SparseWeight(torch.Tensor):
     tracks: bool  # whether gradients reach the values
     kind: tuple[object, ...]
     _is_param: bool
+    _mirror: Mirror  # once somebody has asked for its address
 
     @staticmethod
     def __new__(
@@ -120,7 +123,9 @@ class SparseWeight(torch.Tensor):
             like.stride(),
             like.storage_offset(),
             dtype=stored.dtype,
-            device=stored.device,
+            # On a real device, `other.data = weight` would take its null pointer, and crash.
+            device=torch.device("meta"),
+            dispatch_device=True,
             requires_grad=tracks and stored.requires_grad,
         )
         vars(self).update(
@@ -162,6 +167,8 @@ class SparseWeight(torch.Tensor):
         cls, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         """Reached only by code that has switched `__torch_function__` off."""
+        if function is torch.ops.prim.device.default:
+            return arguments[0].kind[1]
         return _on_copies(function, arguments, options or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -176,6 +183,10 @@ class SparseWeight(torch.Tensor):
     def _of(self, dense: torch.Tensor) -> torch.Tensor:
         """This view, of a copy of the whole weight."""
         return dense.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def _is_placed_as(self, view: torch.Tensor, dense: torch.Tensor) -> bool:
+        is_alias = torch._C._is_alias_of(view, dense)  # type: ignore[attr-defined]
+        return is_alias and (view.shape, view.stride()) == (self.shape, self.stride())
 
     def _is_same_view(self, other: torch.Tensor) -> bool:
         shares = isinstance(other, SparseWeight) and other.stored is self.stored
@@ -211,6 +222,9 @@ class SparseWeight(torch.Tensor):
                     f"`{name}` needs a tensor with memory of its own; apply it to the parameter "
                     "that holds the sparse weight's values, or to `weight.clone()`"
                 )
+            case _ if name in _ADDRESSES and not (name == "numpy" and self.requires_grad):
+                self._mirror = Memory.of(weight, stored).mirror(self)
+                return function(self._mirror, *arguments, **options)
             case "to" | "type_as" if _keeps(stored, function, arguments, options):
                 return self
         is_matrix = len(weight.layout.shape) == 2
@@ -256,89 +270,24 @@ def _on_copies(function: Any, arguments: Sequence[Any], options: Mapping[str, An
             if result is each:
                 return view
         for view, dense, _ in copies.values():
-            is_alias = torch._C._is_alias_of(result, dense)  # type: ignore[attr-defined]
-            if is_alias and result.dtype == dense.dtype:
+            if torch._C._is_alias_of(result, dense):  # type: ignore[attr-defined]
+                if result.dtype != dense.dtype:
+                    return Memory.of(view.weight, view.stored).mirror(result)
                 return SparseWeight(view.weight, view.stored, result, None, result.requires_grad)
         return result
 
+    writes_unseen = uses.writes_unseen(function, options)
     arguments, options = tree_map_only(SparseWeight, copied, (arguments, dict(options)))
     result = function(*arguments, **options)
-    writes_unseen = uses.name_of(function).startswith("_fused_")  # as fused optimisers do
+    if not all(view._is_placed_as(each, copies[view.weight][1]) for each, view in given):
+        raise RuntimeError(
+            f"`{uses.name_of(function)}` would move or reshape a sparse weight; "
+            "write to it with `copy_`, or `ust.torch.eject` the model first"
+        )
     for view, dense, version in copies.values():
+        tracked = (each.requires_grad for each, own in given if own.weight is view.weight)
+        if dense._version != version and records and any(tracked):
+            raise RuntimeError("to write to a weight that needs a gradient, use `torch.no_grad()`")
         if dense._version != version or writes_unseen:
-            if records and any(
-                each.requires_grad and own.weight is view.weight for each, own in given
-            ):
-                raise RuntimeError(
-                    "to write to a weight that needs a gradient, use `torch.no_grad()`"
-                )
             view.weight.write(view.stored, dense)
-    if isinstance(result, np.ndarray):
-        result.flags.writeable = False  # a write would reach only the copy
     return tree_map_only(torch.Tensor, restored, result)
-
-
-class TracedWeight:
-    """A weight while torch compiles. Only its values enter the graph, as an ordinary tensor."""
-
-    def __init__(self, layout: Layout, stored: torch.Tensor, part: Part) -> None:
-        self.slots, self.stored, self.part = layout, stored, part
-        self.dtype, self.device, self.ndim = stored.dtype, stored.device, len(layout.shape)
-        self.requires_grad = stored.requires_grad
-        shape = part.stop - part.start, *layout.shape[1:]
-        self.shape = torch.Size(shape[::-1] if part.transposed else shape)
-
-    @classmethod
-    def __torch_function__(
-        cls,
-        function: Any,
-        types: Any,
-        arguments: Sequence[Any] = (),
-        options: Mapping[str, Any] | None = None,
-    ) -> Any:
-        name, options = function.__name__, options or {}
-        if name == uses.ATTENTION:
-            return uses.attention(*arguments, **options)
-        product = uses.product_of(name, arguments, options)
-        if product is not None and isinstance(self := product.weight, TracedWeight):
-            if not product.obstacle(self.slots.shape, self.part):
-                product = uses.Product(_plain(product.x), self, _plain(product.bias), *product[3:])
-                return operators.multiply(self.slots, self.stored, self.part, product)
-        return function(*_plain(arguments), **{key: _plain(each) for key, each in options.items()})
-
-    def dense(self) -> torch.Tensor:
-        return self.part.of(operators.dense(self.slots, self.stored))
-
-    def size(self, axis: int | None = None) -> Any:
-        return self.shape if axis is None else self.shape[axis]
-
-    def to(self, *arguments: Any, **options: Any) -> TracedWeight:
-        return TracedWeight(self.slots, self.stored.to(*arguments, **options), self.part)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("T", "mT"):
-            return self._viewed(name)()
-        if name in ("t", "transpose", "chunk", "split"):
-            return self._viewed(name)
-        return getattr(self.dense(), name)
-
-    def __rmatmul__(self, other: torch.Tensor) -> torch.Tensor:
-        return torch.matmul(other, self)  # type: ignore[arg-type]
-
-    def _viewed(self, name: str) -> Callable[..., Any]:
-        def method(*arguments: Any, **options: Any) -> Any:
-            parts = self.part.viewed(name, *arguments, **options) if self.ndim == 2 else None
-            if parts is None:
-                found = getattr(self.dense(), name)
-                return found if name in ("T", "mT") else found(*arguments, **options)
-            if isinstance(parts, list):
-                return tuple(TracedWeight(self.slots, self.stored, part) for part in parts)
-            return TracedWeight(self.slots, self.stored, parts)
-
-        return method
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)([_plain(each) for each in value])
-    return value.dense() if isinstance(value, TracedWeight) else value
