@@ -1,11 +1,10 @@
 """A sharded matrix on two gloo ranks, against the dense matrix in one process."""
 
-from datetime import timedelta
-
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import on_two_ranks
 from torch.autograd import grad
 from torch.testing import assert_close
 
@@ -54,13 +53,10 @@ def check_corners():
         ust.torch.Sharded(DENSE[:, dist.get_rank() :])
 
 
-def run(rank, meeting):
-    dist.init_process_group("gloo", meeting, timedelta(seconds=60), 2, rank)
+def check():
     check_products()
     check_corners()
-    dist.destroy_process_group()
 
 
-def test_two_ranks(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run, ((tmp_path / "meeting").as_uri(),), 2)
+def test_two_ranks(tmp_path):
+    on_two_ranks(check, tmp_path)
