@@ -1,5 +1,7 @@
 """Plans for several sparse operands: their order of growth, and the paths that size decides."""
 
+import operator
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -136,3 +138,35 @@ def test_skew_is_seen_whatever_the_order_of_operands():
     for operands in ([line(1), line(0), line(1)], [line(0), line(1), line(0)]):
         result = ust.einsum("ij,jk,kl->il", *operands)
         assert (result.nse, result.sum()) == (N, N * N)
+
+
+def _rows(rng, lengths, columns, dtype, step):
+    """Columns are drawn from few places near the end, so that two such matrices often meet."""
+    places = [columns - 1 - step * np.sort(rng.choice(90, n, replace=False))[::-1] for n in lengths]
+    values = random_values(rng, (sum(lengths),), dtype, 1)
+    arrays = values, np.concatenate(places), np.cumsum([0, *lengths])
+    return scipy.sparse.csr_array(arrays, (len(lengths), columns))
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "columns", "longest"),
+    [
+        ("csr", "float64", 90, 90),
+        ("csr", "float32", 90, 4),
+        ("csr", "complex128", 2**20, 40),
+        ("coo", "int8", 2**30 - 1, 40),
+        ("dcsr", "float64", 2**30, 40),
+    ],
+)
+def test_rows_of_every_length_are_merged(format, dtype, columns, longest):
+    rng = np.random.default_rng(columns)
+    a, b = (
+        _rows(rng, rng.integers(longest + 1, size=120), columns, dtype, columns // 90)
+        for _ in range(2)
+    )
+    for operation in (operator.sub, operator.mul, operator.ne):
+        result = operation(ust.asarray(a, format), ust.asarray(b, format))
+        found, expected = result.convert("csr").to_scipy(), operation(a, b)
+        found.eliminate_zeros()
+        for name in ("indptr", "indices", "data"):
+            np.testing.assert_allclose(getattr(found, name), getattr(expected, name))

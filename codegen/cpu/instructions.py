@@ -152,7 +152,7 @@ class Instructions:
         )
         return self.pick(repeated, (n - n % width + number for n in range(lanes)))
 
-    def first_lanes(self, count: Value, lanes: int) -> Value:
+    def lanes_below(self, count: Value, lanes: int) -> Value:
         """A mask, compared in 32 bits so that it takes one register."""
         least, most = literal(count.type, [0]), literal(count.type, [lanes])
         limit = self.cast(self.apply("min", self.apply("max", count, least), most), UINT32)

@@ -9,13 +9,12 @@ from functools import partial
 from ust.formats.dtypes import BOOL, INT64
 
 from ..functions import VECTORISED, definition
-from ..kernel.algebra import cast, lane, lane_count, load, ramp
+from ..kernel.algebra import cast, first_lanes, lane, lane_count, load, ramp, shuffle
 from ..kernel.nodes import (
     INDEX,
     ONE,
     THREAD,
     TRUE,
-    ZERO,
     Assign,
     Block,
     Broadcast,
@@ -58,6 +57,7 @@ from .instructions import (
 from .transposition import neighbouring_loads, transposed
 
 ENTRY = "task"
+_REGISTER_BYTES = 64
 
 
 def kernel_module(kernel: Kernel) -> str:
@@ -221,7 +221,7 @@ class _Function(Instructions):
             ):
                 return self.bits_as_mask(self.evaluate(word >> base), type.lanes)
             case Op("lt", (Ramp(base, Const(1)), Broadcast(stop))):
-                return self.first_lanes(self.evaluate(stop - base), type.lanes)
+                return self.lanes_below(self.evaluate(stop - base), type.lanes)
             case Op("rarely", operands):
                 return self.rarely(*operands)
             case Op(operator, operands):
@@ -271,13 +271,12 @@ class _Function(Instructions):
 
     def load(self, buffer: Buffer, index: Expr, mask: Expr) -> Value:
         type = _in_memory(buffer, index)
-        if isinstance(index, Packed) and type == parts(type) and mask == index.mask:
-            address, _ = self.address(buffer, index.base, TRUE, "")
-            function, nothing = f"llvm.masked.expandload.{suffix(type)}", literal(type, [0])
-            expanded = self.call(
-                type_name(type), function, address, self.evaluate(index.mask), nothing
-            )
-            return self.cast(Value(type, expanded), buffer.dtype)
+        if isinstance(index, Packed) and mask == index.mask:
+            real, (address, _) = parts(type), self.address(buffer, index.base, TRUE, "")
+            function = f"llvm.masked.expandload.{suffix(real)}"
+            arguments = address, self.mask(mask, type), literal(real, [0])
+            expanded = Value(type, self.call(type_name(real), function, *arguments))
+            return self.cast(expanded, buffer.dtype)
         if isinstance(index, Ramp) and not _contiguous(index) and _may_alternate(type):
             return self.load_strided(buffer, index, mask)
         return self.load_plainly(buffer, index, mask)
@@ -354,11 +353,9 @@ class _Function(Instructions):
 
     def store(self, buffer: Buffer, index: Expr, value: Value, mask: Expr) -> None:
         type = _in_memory(buffer, index)
-        if isinstance(index, Packed) and type == parts(type) and mask == index.mask:
-            # In a register first, since compressing straight to memory is very slow on Zen 4.
-            value = self.compressed(self.cast(value, type.dtype), self.evaluate(mask))
-            run = ramp(ZERO, type.lanes)
-            index, mask = run + index.base, run < lane_count(mask)
+        if isinstance(index, Packed) and mask == index.mask:
+            self.store_packed(buffer, index, self.cast(value, type.dtype))
+            return
         real, (address, scattered) = parts(type), self.address(buffer, index, mask, "%discarded")
         value = self.cast(value, type.dtype)
         if scattered or (mask != TRUE and type.lanes > 1):
@@ -375,6 +372,18 @@ class _Function(Instructions):
             # Left alone, LLVM sees that the spare is never read, and makes a branch of the mask.
             kind = "store" if mask == TRUE else "store volatile"
             self.lines.append(f"  {kind} {value}, {address}, align {real.dtype.itemsize}")
+
+    def store_packed(self, buffer: Buffer, index: Packed, value: Value) -> None:
+        """A register at a time, and compressed there: straight to memory is very slow on Zen 4."""
+        dtype, lanes = value.type
+        width, start = min(lanes, _REGISTER_BYTES // max(dtype.itemsize, 4)), index.base
+        for first in range(0, lanes, width):
+            own = range(first, first + width)
+            mask, piece = shuffle(index.mask, index.mask, own), self.pick(value, own)
+            packed = self.compressed(piece.viewed(parts(piece.type)), self.mask(mask, piece.type))
+            filled = first_lanes(lane_count(mask), width)
+            self.store(buffer, ramp(start, width), packed.viewed(piece.type), filled)
+            start += lane_count(mask)
 
     def address(self, buffer: Buffer, index: Expr, mask: Expr, spare: str) -> tuple[str, bool]:
         """A pointer, or one for each real part. A scalar that is masked off uses `spare`."""

@@ -122,6 +122,11 @@ def lane_bits(mask: Expr) -> Expr:
     return LaneBits(mask, type=Type(INT64)) if mask.type.lanes > 1 else cast(mask, INT64)
 
 
+def first_lanes(count: Expr, lanes: int) -> Expr:
+    """A mask made from bits, which suits mask registers. `count` is from 0 to `lanes`."""
+    return (((1 << count) - 1) >> ramp(ZERO, lanes) & 1).differs(0)
+
+
 def load(buffer: Buffer, index: Expr, mask: Expr = TRUE) -> Expr:
     return Load(buffer, index, access_mask(index, mask), type=Type(buffer.dtype, index.type.lanes))
 

@@ -127,26 +127,26 @@ class _Appender:
 
     def append(self, values: Values, fits: Expr | None = None) -> None:
         """Store an entry whether or not it is present, and step past it only if it is."""
-        value, dtype = self.assignment.value, self.assignment.dtype
         present = self.nest.may_hold(values.point, values.totals)
         if self.appending.prunes:
-            present = values.present(value)
-        position, lanes = self.builder.let("position", self.cursor), values.point.lanes
+            present = values.present(self.assignment.value)
+        builder, lanes = self.builder, values.point.lanes
+        position = builder.let("position", self.cursor)
         if lanes > 1:
-            present = self.builder.let("present", broadcast(present & values.point.mask, lanes))
-            end = self.builder.let("end", position + lane_count(present))
-            fits = self.builder.let("fits", present & (end <= self.limit))
-            # Even with every lane off, a store to an unmapped page takes hundreds of cycles.
-            position = self.builder.packed(
-                self.builder.let("place", position.min(self.limit)), fits
-            )
+            present = builder.let("present", broadcast(present & values.point.mask, lanes))
+            end = builder.let("end", position + lane_count(present))
+            with builder.when(end <= self.limit):
+                self._store(values, builder.packed(position, present), present)
         else:
             end = position + cast(present, INT64)
-            fits = fits or self.builder.let("fits", position < self.limit)
-        self._place(values, position, fits)
+            self._store(values, position, fits or builder.let("fits", position < self.limit))
+        builder.assign(self.cursor, end)
+
+    def _store(self, values: Values, position: Expr, mask: Expr) -> None:
+        self._place(values, position, mask)
         read = values.if_present if self.appending.prunes else values.value
-        self.builder.store(self.output.val, position, read(value, dtype), fits)
-        self.builder.assign(self.cursor, end)
+        value = read(self.assignment.value, self.assignment.dtype)
+        self.builder.store(self.output.val, position, value, mask)
 
     def _append_block(self, loops: Sequence[Loop], point: Point) -> None:
         builder, output, value = self.builder, self.output, self.assignment.value

@@ -21,7 +21,7 @@ from ust.formats.levels import Coded
 from ..expression import Access, Expression, Reduce, accesses
 from ..kernel.algebra import constant, lane, load, ramp
 from ..kernel.builder import KernelBuilder, parameter
-from ..kernel.nodes import FALSE, ONE, TRUE, ZERO, Buffer, Expr, Ramp
+from ..kernel.nodes import FALSE, ONE, TRUE, ZERO, Buffer, Expr, Packed, Ramp
 from ..schedule import Loop, Schedule, ScheduleError
 from ..support import ordered, support
 from .finding import looked_up, lower_bound
@@ -30,6 +30,7 @@ from .operands import Operand, identifier, slice_names, window_names
 from .points import Point, Span
 from .steps import steps
 from .values import Totals, Values
+from .zipping import zipped
 
 Points: TypeAlias = list[Point]
 T = TypeVar("T")
@@ -197,9 +198,7 @@ class Nest:
         for copies in iter([[(start, TRUE)]]) if single else steps(self.builder, loop, start, stop):
             first, values = copies[0][0], None
             if len(copies) * first.type.lanes > 1:  # the tail is near what has been asked for
-                self._prefetch(
-                    loop, driver, k, outer, first.base if isinstance(first, Ramp) else first
-                )
+                self._prefetch(loop, driver, k, outer, first)
             if loop.preloads and len(copies) > 1:
                 index = driver.value_index(ramp(first, len(copies)), outer.coordinates)
                 values = self.builder.let("values", load(driver.val, index))
@@ -249,7 +248,8 @@ class Nest:
 
     def _prefetch(self, loop: Loop, driver: Operand, k: int, outer: Point, position: Expr) -> None:
         if loop.prefetch:
-            ahead = position + loop.prefetch
+            first = position.base if isinstance(position, Ramp | Packed) else position
+            ahead = first + loop.prefetch
             self.builder.prefetch(driver.val, driver.value_index(ahead, outer.coordinates))
             driver.view(k, outer.coordinates).crd.prefetch(ahead)
 
@@ -268,13 +268,17 @@ class Nest:
             self.builder.prefetch(buffer, index)
 
     def _merged(self, loop: Loop, points: Points, segments: list[Segment]) -> Iterator[Points]:
-        for coordinate, spans in union(
-            self.builder, segments, points[0].coordinates, loop.lookahead or 1
-        ):
+        outer, lanes = points[0].coordinates, loop.steps[0].lanes
+        if lanes > 1 and len(segments) > 1:
+            visits = zipped(self.builder, segments, outer, lanes)
+        else:
+            visits = union(self.builder, segments, outer, loop.lookahead or 1)
+        for coordinate, spans, mask in visits:
             places = {(each.operand.name, each.k): span for each, span in zip(segments, spans)}
-            yield from self._guarded(
-                loop, points, Point({loop.axis: coordinate}, places, copies=(0,))
-            )
+            for each, span in zip(segments, spans):
+                self._prefetch(loop, each.operand, each.k, points[0], span.start)
+            here = Point({loop.axis: coordinate}, places, mask=mask, copies=(0,))
+            yield from self._guarded(loop, points, here)
 
     def _guarded(
         self, loop: Loop, points: Points, here: Point, inside: Expr = TRUE

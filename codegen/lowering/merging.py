@@ -25,16 +25,24 @@ class Segment(NamedTuple):
     stop: Expr
 
 
+class Visit(NamedTuple):
+    """A coordinate that some segment holds, with its positions in every segment."""
+
+    coordinate: Expr
+    spans: Sequence[Span]
+    mask: Expr = TRUE
+
+
 def union(
     builder: KernelBuilder, segments: Sequence[Segment], outer: Coordinates, lanes: int
-) -> Iterator[tuple[Expr, list[Span]]]:
-    """A loop over each coordinate that any segment holds, with its positions in every segment.
+) -> Iterator[Visit]:
+    """A loop over each coordinate that any segment holds. A run is counted `lanes` at a time.
 
     The body has no branch on which segments hold it, since no processor could predict one.
     """
     cursors = [builder.variable("cursor", segment.start) for segment in segments]
 
-    def phase(walked: Sequence[int], all_have_more: bool) -> Iterator[tuple[Expr, list[Span]]]:
+    def phase(walked: Sequence[int], all_have_more: bool) -> Iterator[Visit]:
         more = [cursors[n] < segments[n].stop for n in walked]
         with builder.repeat_while(reduce(and_ if all_have_more else or_, more)):
             places = [builder.let("position", cursor) for cursor in cursors]
@@ -57,7 +65,7 @@ def union(
                     length = builder.let("present", cast(reduce(and_, leads, TRUE), INT64))
                 builder.assign(cursors[n], places[n] + length)
                 spans[n] = Span(places[n], length, readable=all_have_more)
-            yield least, spans
+            yield Visit(least, spans)
 
     every = range(len(segments))
     last = all(each.k == each.operand.format.tail - 1 for each in segments)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ust.formats.levels import Cursor
 
 from ..kernel.algebra import access_mask, load, select
-from ..kernel.nodes import ONE, TRUE, ZERO, Expr
+from ..kernel.nodes import ONE, TRUE, ZERO, Expr, Packed
 from .operands import Coordinates, Operand
 
 
@@ -80,6 +80,8 @@ class Point:
         active, present = access_mask(index, self.mask), span.length > 0
         if span.readable:
             value = select(present, load(operand.val, index, active), 0)
+        elif isinstance(index, Packed) and span.length != ONE:
+            value = load(operand.val, index, index.mask)
         else:
             value = load(operand.val, index, active & present)
         return operand.builder.let(operand.name, value)
