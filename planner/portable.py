@@ -6,7 +6,6 @@ before. A tensor that is used again gets balanced tasks for the same loops, and 
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ import numpy as np
 from ust.codegen.expression import Extent, nodes
 from ust.codegen.lowering.operands import window_names
 from ust.codegen.schedule import Schedule
-from ust.codegen.stages import Place, Stage
+from ust.codegen.stages import Late, Place, Stage
 from ust.codegen.target import host
 from ust.formats.axes import Dimension
 from ust.formats.dtypes import Array
@@ -31,6 +30,7 @@ _MOST_POSITIONS = 2**20
 _MOST_WORK = 250_000  # nanoseconds, about what it takes to plan for the pattern itself
 _FEW_ROWS = 2**14  # with more, the best loop over a row depends on how their lengths vary
 _SIZE_BITS = 4  # of a number of entries, that tell its class
+_LENGTH = "length"
 _log = logging.getLogger("ust")
 
 
@@ -94,19 +94,20 @@ def planned(problem: Problem, inputs: Sequence[str], passing: bool) -> Portable 
     return Portable(program.compile(), strategy)
 
 
-def shortened(program: CpuProgram, length: int) -> Callable[..., None]:
-    """A program over vectors of one length, for shorter ones."""
-    (index,), steps = program.problem.extents, []
-    for step in program.steps:
+def shortened(program: CpuProgram) -> Callable[..., None]:
+    """A program over vectors of one length, for shorter ones. Its first input is their length."""
+    (index,) = program.problem.extents
+    for n, step in enumerate(program.steps):
         scalars = dict(step.stage.scalars)
         for name in scalars.keys() & window_names(index):
-            ends = scalars[name]
-            scalars[name] = (
-                [min(n, length) for n in ends] if isinstance(ends, list) else min(ends, length)
+            ends = (
+                scalars[name]
+                if isinstance(scalars[name], list)
+                else [scalars[name]] * step.stage.tasks
             )
-        steps.append(step._replace(stage=step.stage._replace(scalars=scalars)))
-    program = copy(program)
-    program.steps = steps
+            scalars[name] = [Late(_LENGTH, end) for end in ends]
+        program.steps[n] = step._replace(stage=step.stage._replace(scalars=scalars))
+    program.inputs = [_LENGTH, *program.inputs]
     return program.compile()
 
 

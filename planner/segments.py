@@ -1,6 +1,6 @@
 """Results made of a matrix's whole segments, which are written straight to their place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, reduce
 from typing import Any
 
@@ -14,8 +14,8 @@ from ust.formats.dtypes import INT64, Array, DType
 from ust.formats.format import as_format
 from ust.formats.storage import Storage
 
-from . import memory
-from .threads import is_brief, on_change, threads_for
+from . import kept, memory
+from .threads import is_brief, threads_for
 
 # Matrices with a segment of entries for each row, and for each column.
 SEGMENTED = (as_format("csr", 2), as_format("csc", 2))
@@ -84,7 +84,7 @@ def _program(
     index: DType, value: DType, listed: bool, segments: int, entries: int
 ) -> Callable[..., None]:
     work = entries * _ENTRY_COST + segments * _SEGMENT_COST
-    return _moving(index, value, listed, threads_for(work), is_brief(work))
+    return _moving(index, value, listed, threads_for(work), is_brief(work), launch.manner())
 
 
 @cache
@@ -95,7 +95,7 @@ def _placing(index: DType) -> Callable[..., None]:
 
 @cache
 def _moving(
-    index: DType, value: DType, listed: bool, threads: int, brief: bool
+    index: DType, value: DType, listed: bool, threads: int, brief: bool, manner: Hashable
 ) -> Callable[..., None]:
     cpu, tasks = host(), 1 if threads == 1 else threads * _TASKS_PER_THREAD
     has_masks = value.kind in "iuf" and value.itemsize >= 4 and cpu.masks(index)
@@ -106,5 +106,4 @@ def _moving(
     return launch.prepare([stage], _INPUTS, brief)
 
 
-for _callbacks in (on_change, launch.on_forget):
-    _callbacks += _placing.cache_clear, _moving.cache_clear
+kept.on_forget.extend([_placing.cache_clear, _moving.cache_clear])

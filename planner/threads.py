@@ -2,17 +2,17 @@
 
 import operator
 import os
-from collections.abc import Callable
 from contextvars import ContextVar
 
 from ust.codegen.cpu.runtime import MAX_THREADS
+
+from . import kept
 
 # Work is measured in nanoseconds on one core, roughly.
 _WORTH_A_THREAD = 4_000
 _WORTH_THE_GIL = 5_000
 
 _count: int | None = None
-on_change: list[Callable[[], None]] = []  # called when programs bound so far have the wrong count
 # If set, every job gets this many threads: a check divides small operands as it would large ones.
 pretended = ContextVar("pretended", default=0)
 
@@ -33,8 +33,7 @@ def set_num_threads(count: int) -> None:
     """Limit the threads of later calls. No other library's count changes."""
     global _count
     _count = _checked(operator.index(count))
-    for callback in on_change:
-        callback()
+    kept.forget()
 
 
 def threads_for(work: float) -> int:

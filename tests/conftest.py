@@ -13,7 +13,7 @@ import ust
 from ust.codegen.cpu import launch
 from ust.codegen.cuda import launch as gpu_launch
 from ust.codegen.cuda import nvrtc
-from ust.planner import threads
+from ust.planner import kept, threads
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,7 +22,15 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def interpreted(has_gpu, monkeypatch):
+def fresh_programs():
+    """None is kept from before the test, or for after it."""
+    kept.forget()
+    yield
+    kept.forget()
+
+
+@pytest.fixture
+def interpreted(has_gpu, monkeypatch, fresh_programs):
     """Run kernels in the interpreter, which checks every access."""
     monkeypatch.setattr(launch, "prepare", interpreting)
     if not has_gpu:
@@ -30,7 +38,7 @@ def interpreted(has_gpu, monkeypatch):
 
 
 @pytest.fixture
-def guarded(monkeypatch):
+def guarded(monkeypatch, fresh_programs):
     """Run the CPU's kernels with every array against a guard page."""
     monkeypatch.setattr(launch, "prepare", guarding)
 

@@ -34,7 +34,9 @@ def guarding(stages, inputs, brief):
 
     def run(*given):
         arrays = [each for each in (*given, *_fixed(stages)) if isinstance(each, np.ndarray)]
-        written = _written(stages, dict(zip(inputs, given)))
+        named = dict(zip(inputs, given))
+        written = _written(stages, named)
+        has_address = any(isinstance(named.get(name), int) for name in _named(stages))
         for at_end in (False, True):
             copies = [(span, fenced(len(span), at_end)) for span in _spans(arrays)]
             for span, copy in copies:
@@ -48,7 +50,7 @@ def guarding(stages, inputs, brief):
                 return _bytes(range(address, address))
 
             # Memory behind a bare address stays where it is, so it must be written only once.
-            if at_end or not any(isinstance(each, int) for each in given):
+            if at_end or not has_address:
                 program = [_relocated(stage, moved) for stage in stages]
                 prepare(program, inputs, brief)(*map(moved, given))
         for span, copy in copies:
@@ -62,6 +64,16 @@ def guarding(stages, inputs, brief):
 def _places(stage, name):
     place = stage.buffers[name]
     return place if isinstance(place, list) else [place]
+
+
+def _memories(stages):
+    kernels = ((stage, each) for stage in stages for each in stage.kernel.parameters)
+    buffers = ((stage, each.name) for stage, each in kernels if isinstance(each, Buffer))
+    return [place.memory for buffer in buffers for place in _places(*buffer)]
+
+
+def _named(stages):
+    return [memory for memory in _memories(stages) if isinstance(memory, str)]
 
 
 def _fixed(stages):

@@ -203,17 +203,13 @@ def interpreting(stages, inputs, brief):
         given = dict(zip(inputs, memories))
         for stage in stages:
             for task in reversed(range(stage.tasks)):
-                arguments, scalars = {}, {**stage.scalars, "thread": task % stage.threads}
+                arguments = {"thread": task % stage.threads}
                 for parameter in stage.kernel.parameters:
-                    is_buffer = isinstance(parameter, Buffer)
-                    value = (stage.buffers if is_buffer else scalars)[parameter.name]
-                    value = value[task] if isinstance(value, list) else value
-                    if is_buffer:
-                        array = (
-                            given[value.memory] if isinstance(value.memory, str) else value.memory
-                        )
-                        value = _flat(array, parameter.dtype, value.offset)
-                    arguments[parameter.name] = value
+                    if isinstance(parameter, Buffer):
+                        array, offset = stage.place(parameter.name, task, given)
+                        arguments[parameter.name] = _flat(array, parameter.dtype, offset)
+                    elif parameter.name != "thread":
+                        arguments[parameter.name] = stage.scalar(parameter.name, task, given)
                 interpret(stage.kernel, arguments)
 
     return run

@@ -8,8 +8,7 @@ import scipy.sparse
 from support import assert_same, assert_stores, random_values
 
 import ust
-from ust import binding
-from ust.planner import memory
+from ust.planner import kept, memory
 from ust.planner.formulas import appenders
 
 N = 300_000  # a plan that takes N * N steps would not finish
@@ -93,8 +92,8 @@ def test_each_number_of_tiers_lists_columns_in_order(columns):
 def test_tasks_that_run_out_of_room_are_done_again(room, mode, monkeypatch, request):
     request.getfixturevalue(mode)
     monkeypatch.setattr(appenders, "_STAGED_BYTES", room)
-    request.addfinalizer(binding.forget)
-    binding.forget()
+    request.addfinalizer(kept.forget)
+    kept.forget()
     rng = np.random.default_rng(0)
     a, b = (random_values(rng, (23, 23), "float64", 0.3) for _ in range(2))
     left, right = ust.asarray(a, "csr"), ust.asarray(b, "csr")
@@ -108,8 +107,8 @@ def test_tasks_that_run_out_of_room_are_done_again(room, mode, monkeypatch, requ
 def test_positions_widen_when_the_count_outgrows_them(monkeypatch, request):
     monkeypatch.setattr(appenders, "_NARROW", 10)
     monkeypatch.setattr(appenders, "result_type", _widening(appenders.result_type))
-    request.addfinalizer(binding.forget)
-    binding.forget()
+    request.addfinalizer(kept.forget)
+    kept.forget()
     dense = np.ones((6, 6))
     result = ust.asarray(dense, "csr") @ ust.asarray(dense, "csr")
     assert result.pos(1).dtype == np.int64
@@ -127,8 +126,8 @@ def _widening(result_type):
 
 def test_a_result_past_memory_is_refused_before_it_is_counted_to_the_end(monkeypatch, request):
     monkeypatch.setattr(memory, "PHYSICAL", 2**28)
-    request.addfinalizer(binding.forget)
-    binding.forget()
+    request.addfinalizer(kept.forget)
+    kept.forget()
     with pytest.raises(MemoryError, match=r"at least [\d,]+ entries.*mask"):
         line(1) @ line(0)
 

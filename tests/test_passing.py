@@ -7,15 +7,14 @@ import torch
 from support import assert_same, pick, random_values
 
 import ust
-from ust.formats.validation import validated
-from ust.interop.matrices import storage_of
+from ust.interop import view_of
+from ust.interop.passing import passing_view
 from ust.planner import cpu_program
-from ust.planner.inspection import quickly_validated
 
 
 def outcome(matrix, validate):
     try:
-        return storage_of(matrix, validate).format
+        return validate(matrix).storage.format
     except ValueError as error:
         return str(error)
 
@@ -24,20 +23,19 @@ def outcome(matrix, validate):
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
 def test_the_kernel_agrees_with_validation_on_damaged_arrays(layout, mode, request):
     request.getfixturevalue(mode)
-    ust.set_num_threads(ust.get_num_threads())  # which drops programs from before the fixture
     rng, seen = np.random.default_rng(0), set()
-    for _ in range(300):
-        shape = tuple(rng.integers(1, 24, 3 if layout == "coo" and rng.random() < 0.3 else 2))
-        matrix = sp.coo_array(random_values(rng, shape, "f4", pick(rng, [0.05, 0.3]))).asformat(
-            layout
-        )
+    for n in range(600):
+        if not n % 30:  # verdicts are kept for arrays of one size
+            shape = tuple(rng.integers(1, 24, 3 if layout == "coo" and rng.random() < 0.3 else 2))
+            dense = random_values(rng, shape, "f4", pick(rng, [0.05, 0.3]))
+        matrix = sp.coo_array(dense).asformat(layout)
         arrays = list(matrix.coords) if layout == "coo" else [matrix.indptr, matrix.indices]
         for _ in range(pick(rng, [0, 1, 1, 2]) * bool(matrix.nnz)):
             array = pick(rng, arrays)
             at = rng.integers(len(array))
             array[at] = pick(rng, [array[at - 1], array[at - 1], array[at] ^ 1, 0, -1, 2**31 - 1])
-        seen.add(expected := outcome(matrix, validated))
-        assert outcome(matrix, quickly_validated) == expected
+        seen.add(expected := outcome(matrix, view_of))
+        assert outcome(matrix, passing_view) == expected
     assert sum(isinstance(each, ust.TensorFormat) for each in seen) >= 3
 
 

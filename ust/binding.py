@@ -8,20 +8,20 @@ from weakref import WeakSet
 
 import numpy as np
 
-from ust.codegen.cpu import launch
 from ust.codegen.target import host
 from ust.formats.dtypes import Array, DType
 from ust.formats.storage import Storage
 from ust.formats.validation import readable
-from ust.planner import memory, portable, threads
+from ust.planner import kept, memory, portable
 from ust.planner.cpu_program import CpuProgram
 from ust.planner.problem import NO_HINTS
 from ust.planner.strategy import Strategy, choose
 
 from . import gpu_products, products
+from .gradients import wanted
 from .interop import Library, View, library_of
 from .interop.numpy_arrays import NUMPY
-from .interop.passing import Passing
+from .interop.passing import Passing, inspected, passing_view
 from .interop.threads import follow_torch
 from .interop.transfers import common_device
 from .products import Options, Product
@@ -30,11 +30,9 @@ T = TypeVar("T")
 _Call = tuple[bool, Any, Any, Options]  # on_left, the dense operand, and out
 
 _MOST_PROGRAMS = 64  # for one view on the host
-_MOST_PORTABLES = 1024
-_portables: dict[Hashable, Any] = {}
+_portables: kept.Kept[Any] = kept.Kept()
 _log = logging.getLogger("ust")
 _views: WeakSet[View] = WeakSet()
-on_forget: list[Callable[[], None]] = []  # for others who keep programs
 
 
 class Planned(Protocol):
@@ -49,6 +47,30 @@ class Bound(NamedTuple):
     # The bytes that the dense operand and the output cover, from their addresses; and the view's.
     reaches: tuple[range, range]
     stored: list[range]
+
+
+def repeated(view: View, on_left: bool, dense: Array, plan: Planned | None = None) -> Array | None:
+    """A plain product that has been bound. The whole cost of a small one is here."""
+    bound = view.programs.get((dense.dtype, dense.shape, dense.strides, on_left, plan))
+    if bound is None or not view.unchanged() or (view.origin and wanted(view.origin.tensor)):
+        return None
+    bound.run(dense, out := bound.allocate())
+    return out
+
+
+def multiply_passing(matrix: Any, on_left: bool, dense: Any) -> Any:
+    """A plain product with another library's sparse array. None if its layout is not common."""
+    if (found := inspected(matrix)) is None:
+        return None
+    library, (verdict, memories) = library_of(dense), found
+    dense = library.native(dense)
+    if (bound := verdict.programs.get((on_left, library.layout(dense)))) is None or (
+        type(dense) is np.ndarray and not dense.flags.aligned
+    ):
+        return multiply(passing_view(matrix, found), on_left, dense, None, products.PLAIN, [])
+    out = bound.allocate()
+    bound.run(*memories, library.memory(dense), library.memory(out))
+    return out
 
 
 def multiply(
@@ -75,8 +97,8 @@ def multiply(
         bound, is_final = _bound_for(view, key, (on_left, dense, out, options), plan)
         if is_final:
             remember(view, key, bound)
-            if library is NUMPY and out is None and plan is None and options == products.PLAIN:
-                view.programs[dense.dtype, dense.shape, dense.strides, on_left] = bound
+            if library is NUMPY and out is None and options == products.PLAIN:
+                view.programs[dense.dtype, dense.shape, dense.strides, on_left, plan] = bound
     source = library.memory(dense)
     if out is not None and (
         bound is None or not direct or _overlaps(bound, source, owner.memory(out))
@@ -93,14 +115,11 @@ def multiply(
     return out
 
 
-def forget() -> None:
+def _forget() -> None:
     """Drop the programs on the host. A captured graph may depend on those of a GPU."""
     for view in list(_views):
         if view.storage.device is None:
             view.programs.clear()
-    _portables.clear()
-    for callback in on_forget:
-        callback()
 
 
 def retire() -> None:
@@ -111,8 +130,7 @@ def retire() -> None:
             view.programs["retired"] = old
 
 
-threads.on_change.append(forget)
-launch.on_forget.append(_portables.clear)
+kept.on_forget.append(_forget)
 
 
 def _overlaps(bound: Bound, source: Any, out: Any) -> bool:
@@ -131,6 +149,9 @@ def _bound_for(view: View, key: Hashable, call: _Call, plan: Planned | None) -> 
     storage, strategy = view.storage, None
     if found := portable_for(view, key, partial(_portable, view, *call)):
         program, strategy = found
+        on_left, dense, out, options = call
+        if isinstance(view, Passing) and view.verdict and out is None and options == products.PLAIN:
+            view.verdict.programs[on_left, library_of(dense).layout(dense)] = program
         if is_first_use(view, key):
             return _holding(program, storage.arrays, storage, call), False
     if not view.sealed:
@@ -155,15 +176,14 @@ def _reaches(storage: Storage) -> list[range]:
 
 def portable_for(view: View, key: Hashable, make: Callable[[Storage, bool], T]) -> T | None:
     """What `make` gives for a stand-in, which is kept for all tensors of this one's kind."""
-    if view.hints != NO_HINTS or (kind := portable.kind_of(view.storage)) is None:
-        return None
     passing = isinstance(view, Passing)
+    verdict = getattr(view, "verdict", None)
+    kind = verdict.kind if verdict else portable.kind_of(view.storage)
+    if view.hints != NO_HINTS or kind is None:
+        return None
     if (key := (kind, key, passing)) not in _portables:
-        if len(_portables) >= _MOST_PORTABLES:
-            _portables.clear()
         stand_in = portable.stand_in(view.storage)
-        _portables[key] = found = None if stand_in is None else make(stand_in, passing)
-        return found
+        return _portables.add(key, None if stand_in is None else make(stand_in, passing))
     return _portables.get(key)
 
 

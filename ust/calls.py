@@ -16,13 +16,12 @@ from ust.codegen.tracing.symbols import Symbol, as_number, is_structural
 from ust.formats.dtypes import FLOAT16, DType, is_bfloat16
 from ust.formats.format import as_format
 from ust.planner.formulas.formula import Formula
+from ust.planner.kept import Kept
 
 from . import evaluation, tracing
 from .interop import library_of
 from .methods import Algebra
 from .products import check_shape
-
-_MOST_FORMULAS = 4096
 
 
 class Call(NamedTuple):
@@ -40,22 +39,31 @@ class Call(NamedTuple):
 class _Prepared(NamedTuple):
     formula: Formula
     places: tuple[tuple[str, int], ...]  # each operand's name, and its place in the call
+    shortcut: evaluation.Routine | None  # if it was found by a glance at the operands
 
 
-_prepared: dict[Hashable, _Prepared] = {}
+_prepared: Kept[_Prepared] = Kept()
 # Where `ust.plan` collects the formulas that an operation evaluates.
 recording: ContextVar[list[tuple[Formula, dict[str, Any]]] | None] = ContextVar("log", default=None)
 
 
 def run(call: Call) -> Any:
-    for each in call.operands:
-        if isinstance(each, Symbol):
-            if call.out is not None:
-                raise TypeError("a traced function cannot write to out=; return the result instead")
-            return _applied(call, [x if x is None else each.trace.lift(x) for x in call.operands])
-    result = evaluate(*prepare(call), call.out)
-    is_scalar = type(result) is np.ndarray and not result.ndim and call.out is None
-    return result[()] if is_scalar else result
+    function, operands, options, out, format, retraces = call
+    is_plain = out is None and not retraces and recording.get() is None
+    shortcut = None
+    if is_plain and (seen := evaluation.glance(operands)):
+        kinds, held = seen
+        key = None, function, options, format, *kinds
+        _, places, shortcut = _prepared.get(key) or _prepare(key, call, operands, glanced=True)
+    if shortcut:
+        result = shortcut({name: held[place] for name, place in places})
+    elif traced := [each for each in operands if isinstance(each, Symbol)]:
+        if out is not None:
+            raise TypeError("a traced function cannot write to out=; return the result instead")
+        return _applied(call, [x if x is None else traced[0].trace.lift(x) for x in operands])
+    else:
+        result = evaluate(*prepare(call), out)
+    return result[()] if type(result) is np.ndarray and not result.ndim and out is None else result
 
 
 def evaluate(formula: Formula, operands: dict[str, Any], out: Any = None) -> Any:
@@ -71,17 +79,21 @@ def prepare(call: Call) -> tuple[Formula, dict[str, Any]]:
         result, _ = _traced(call, operands)
         return tracing.formula_of(result), tracing.operands_of(result)
     kinds = [*map(_kind, operands), call.out is None or _kind(call.out)]
-    key: Hashable = call.function, call.options, call.format, *kinds
-    if (found := _prepared.get(key)) is None:
-        exact = key, *(repr(each) for each in operands if as_number(each) is not None)
-        if (found := _prepared.get(exact)) is None:
-            result, names = _traced(call, operands)
-            places = tuple((name, names.index(name)) for name in tracing.operands_of(result))
-            if len(_prepared) >= _MOST_FORMULAS:
-                _prepared.clear()
-            found = _Prepared(tracing.formula_of(result), places)
-            _prepared[exact if result.trace.reads else key] = found
+    key = call.function, call.options, call.format, *kinds
+    found = _prepared.get(key) or _prepare(key, call, operands, glanced=False)
     return found.formula, {name: operands[place] for name, place in found.places}
+
+
+def _prepare(key: Hashable, call: Call, operands: Sequence[Any], glanced: bool) -> _Prepared:
+    """A trace that has read a number is kept for that number alone."""
+    exact = key, *[repr(each) for each in operands if as_number(each) is not None]
+    if found := _prepared.get(exact):
+        return found
+    result, names = _traced(call, operands)
+    formula, named = tracing.formula_of(result), tracing.operands_of(result)
+    places = tuple((name, names.index(name)) for name in named)
+    shortcut = evaluation.shortcut_for(formula, named) if glanced else None
+    return _prepared.add(exact if result.trace.reads else key, _Prepared(formula, places, shortcut))
 
 
 def _as_operand(value: Any) -> Any:

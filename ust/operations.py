@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ust.codegen.tracing import contractions, elementwise
 from ust.codegen.tracing.contractions import Semiring, as_semiring
 from ust.codegen.tracing.functions import mapped
@@ -15,10 +17,11 @@ from ust.formats.dtypes import DType
 from ust.formats.format import as_format
 
 from . import binding, calls, dense_products, gradients, products, tensor, tracing
-from .interop import View, is_sparse, view_of
+from .interop import View, is_plain_array, is_sparse, view_of
 from .interop.numpy_arrays import NUMPY
 from .interop.passing import passing_view
 from .interop.transfers import common_device
+from .products import ONE, ZERO
 
 
 def matmul(
@@ -43,11 +46,26 @@ def matmul(
     forces "generated" kernels or "cusparse".
     """
     unadorned = format is None and semiring is None and prolog is None and epilog is None
+    if unadorned and out is None and compute_dtype is None and backend is None:
+        if alpha is ONE and beta is ZERO and (result := quick_product(a, b)) is not None:
+            return result
     if unadorned and is_plain(a, b, alpha):
         options = products.options(out, alpha, beta, compute_dtype, backend)
         return planned_matmul(None, a, b, out, *options)
     extras = format, semiring, prolog, epilog, compute_dtype, backend
     return calls.run(_matmul_call(a, b, out, alpha, beta, *extras))
+
+
+def quick_product(a: Any, b: Any, plan: binding.Planned | None = None) -> Any:
+    """None unless one is an array on the host, and the other has a program for it at hand."""
+    on_left = is_plain_array(b)
+    sparse, dense = (a, b) if on_left else (b, a)
+    if not (on_left or is_plain_array(a)):
+        return None
+    if type(sparse) is not tensor.Tensor:
+        return None if plan else binding.multiply_passing(sparse, on_left, dense)
+    is_numpy = type(dense) is np.ndarray
+    return binding.repeated(sparse._view, on_left, dense, plan) if is_numpy else None
 
 
 def is_plain(a: Any, b: Any, alpha: Any) -> bool:

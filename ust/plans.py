@@ -189,6 +189,9 @@ class _ProductPlan(Plan):
 
     def __call__(self, a: Any, b: Any, out: Any = None, *factors: Any, **options: Any) -> Any:
         given = self._plain
+        if out is None and not (factors or options) and given[0] == products.PLAIN:
+            if (result := operations.quick_product(a, b, self)) is not None:
+                return result
         if factors or options or (out is None and given[0].beta):
             given = products.options(
                 out, **self._options | dict(zip(("alpha", "beta"), factors)) | options

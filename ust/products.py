@@ -38,7 +38,7 @@ def options(
     out: Any, alpha: Any, beta: Any, compute_dtype: Any, backend: Any
 ) -> tuple[Options, list[complex]]:
     """The options, and the values of those factors that have an effect."""
-    if alpha is _ONE and beta is _ZERO and compute_dtype is None and backend is None:
+    if alpha is ONE and beta is ZERO and compute_dtype is None and backend is None:
         return PLAIN, []
     alpha, beta = _number("alpha", alpha), _number("beta", beta)
     if beta and out is None:
@@ -52,7 +52,7 @@ def options(
     return kinds, [factor for factor, kind in zip((alpha, beta), kinds) if kind]
 
 
-_ONE, _ZERO = 1, 0  # the defaults, which are recognised by identity since a factor may be an array
+ONE, ZERO = 1, 0  # the defaults, which are recognised by identity since a factor may be an array
 
 
 def _number(name: str, value: Any) -> complex:

@@ -21,6 +21,7 @@ from ust.formats.storage import Storage
 from ust.planner.conversions import conversion
 
 from . import gradients
+from .binding import repeated
 from .extras import require
 from .gradients import wanted
 from .interop import View, is_sparse
@@ -100,7 +101,7 @@ class Tensor(Algebra):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.parts[0]._current().storage.shape
+        return self._current().storage.shape
 
     @property
     def ndim(self) -> int:
@@ -279,14 +280,8 @@ class Tensor(Algebra):
         return notebook_bundle(self)
 
     def __matmul__(self, other: Any) -> Any:
-        # The whole cost of a small product is here, so this path repeats only a look-up.
-        view = self._view
-        if type(other) is np.ndarray and view.unchanged() and not (view.origin and wanted(self)):
-            bound = view.programs.get((other.dtype, other.shape, other.strides, True))
-            if bound is not None:
-                out = bound.allocate()
-                bound.run(other, out)
-                return out
+        if type(other) is np.ndarray and (out := repeated(self._view, True, other)) is not None:
+            return out
         return operations.matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
@@ -12,13 +12,13 @@ import numpy as np
 from ust.formats.dtypes import Array
 
 from ..kernel.nodes import THREAD, Buffer, Kernel
-from ..stages import PerTask, Stage
+from ..stages import Late, PerTask, Stage
 from ..target import host
 from . import jit, runtime
 from .printer import ENTRY, kernel_module
 
 _METH_FASTCALL = 0x80
-on_forget: list[Callable[[], None]] = []  # for those who keep programs that no tensor owns
+_NO_LIMIT = 2**63 - 1  # the memory of every scalar that is not late
 # If set, it takes the place of `prepare`, so that a check runs no native code.
 substitute: ContextVar[Callable[..., Any] | None] = ContextVar("substitute", default=None)
 # Whether the programs prepared from now on use what `use_parallel_for` was given.
@@ -26,7 +26,7 @@ on_host_threads = ContextVar("on_host_threads", default=False)
 
 
 def prepare(stages: Sequence[Stage], inputs: Sequence[str], brief: bool) -> Callable[..., None]:
-    """A function that runs the stages on its `inputs`, each an array or an address.
+    """A function that runs the stages on its `inputs`, each an array, an address or a scalar.
 
     A `brief` program keeps the GIL: getting it back from a busy thread takes milliseconds.
     """
@@ -34,7 +34,7 @@ def prepare(stages: Sequence[Stage], inputs: Sequence[str], brief: bool) -> Call
         return instead(stages, inputs, brief)
     # Memories are numbered from the last argument backwards, since the inputs come last.
     numbers: dict[int | str, int] = {name: n - len(inputs) for n, name in enumerate(inputs)}
-    fixed: list[Array] = []
+    fixed: list[Array | int] = [_NO_LIMIT]
 
     def number(memory: Array | str) -> int:
         if isinstance(memory, str):
@@ -43,6 +43,11 @@ def prepare(stages: Sequence[Stage], inputs: Sequence[str], brief: bool) -> Call
             fixed.append(memory)
             numbers[id(memory)] = -len(inputs) - len(fixed)
         return numbers[id(memory)]
+
+    def split(scalar: int | Late) -> tuple[int, int]:
+        if type(scalar) is Late:
+            return numbers[scalar.input], scalar.limit
+        return -len(inputs) - 1, scalar  # type: ignore[return-value]
 
     compiled = [_compiled(stage.kernel) for stage in stages]
     flags = runtime.RELEASES_GIL * (not brief) | runtime.ON_HOST_THREADS * on_host_threads.get()
@@ -54,13 +59,21 @@ def prepare(stages: Sequence[Stage], inputs: Sequence[str], brief: bool) -> Call
                 columns += [number(each.memory) for each in place], [each.offset for each in place]
             else:
                 columns += number(place.memory), place.offset
-        columns += map(stage.scalars.__getitem__, scalar_names)
+        for scalar in map(stage.scalars.__getitem__, scalar_names):
+            columns += (
+                map(list, zip(*map(split, scalar))) if type(scalar) is list else split(scalar)
+            )
         words += entry, stage.tasks, max(1, min(stage.threads, stage.tasks)), len(columns)
         for task in range(stage.tasks):
             words += [column[task] if type(column) is list else column for column in columns]  # type: ignore[misc]
     program = partial(_runtime().launch, np.array(words, np.int64), *reversed(fixed))
     vars(program)["compiled"] = compiled  # their code is unloaded with the last reference
     return program
+
+
+def manner() -> Hashable:
+    """What else a prepared program depends on."""
+    return substitute.get(), on_host_threads.get()
 
 
 def use_parallel_for(address: int) -> None:
@@ -71,8 +84,6 @@ def use_parallel_for(address: int) -> None:
 def forget() -> None:
     _compiled.cache_clear()
     _loaded.cache_clear()
-    for callback in on_forget:
-        callback()
 
 
 class _Compiled(NamedTuple):

@@ -63,7 +63,7 @@ _REGISTER_BYTES = 64
 def kernel_module(kernel: Kernel) -> str:
     """A module whose entry takes a task's row of arguments, the memories, and the thread.
 
-    In the row, a scalar is one word. A buffer is two: its memory's number, and an offset.
+    In the row, each argument is a memory's number, and then a buffer's offset or a scalar's limit.
     """
     entry = Instructions()
 
@@ -73,12 +73,17 @@ def kernel_module(kernel: Kernel) -> str:
     words = (entry.emit(f"load i64, ptr {element('i64', '%row', n)}") for n in itertools.count())
     arguments = []
     for parameter in kernel.parameters:
+        if parameter == THREAD:
+            arguments.append("i64 %thread")
+            continue
+        memory, word = element("ptr", "%memories", next(words)), next(words)
         if isinstance(parameter, Buffer):
-            memory = entry.emit(f"load ptr, ptr {element('ptr', '%memories', next(words))}")
-            start = element(f"[{parameter.dtype.itemsize} x i8]", memory, next(words))
-            arguments.append(f"ptr {start}")
+            start = entry.emit(f"load ptr, ptr {memory}")
+            arguments.append(f"ptr {element(f'[{parameter.dtype.itemsize} x i8]', start, word)}")
         else:
-            arguments.append(f"i64 {'%thread' if parameter == THREAD else next(words)}")
+            given = entry.emit(f"load i64, ptr {memory}")
+            is_less = entry.emit(f"icmp slt i64 {given}, {word}")
+            arguments.append(f"i64 {entry.emit(f'select i1 {is_less}, i64 {given}, i64 {word}')}")
     entry.emit(f"call i64 @{kernel.name}({', '.join(arguments)})")
     head = f"define void @{ENTRY}(ptr %row, ptr %memories, i64 %thread) #0 {{"
     return module([kernel], "\n".join([head, *entry.lines, "  ret void", "}"]))

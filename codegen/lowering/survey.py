@@ -8,7 +8,6 @@ from ..kernel.algebra import cast, constant, lane_sum, load, ramp, zero
 from ..kernel.builder import KernelBuilder, parameter
 from ..kernel.nodes import FALSE, TRUE, Buffer, Expr, Kernel, Type
 
-SIZES = Buffer("sizes", INT64)  # how many parents and entries there are, then each column's extent
 # A row for each task: its count of faults, and for each column, of descents and of ties.
 FACTS = Buffer("facts", INT64, writable=True)
 
@@ -17,9 +16,8 @@ def lower_survey(pos_type: DType, crd_type: DType, width: int, lanes: int) -> Ke
     """All neighbours are compared in one flat loop, and those in two segments then taken back."""
     builder, task, tasks = KernelBuilder(), parameter("task"), parameter("tasks")
     pos, columns = Buffer("pos", pos_type), [Buffer(f"crd{k}", crd_type) for k in range(width)]
-    parents, count, *extents = (
-        builder.let("size", load(SIZES, constant(n))) for n in range(2 + width)
-    )
+    parents, count = parameter("parents"), parameter("count")
+    extents = [parameter(f"extent{k}") for k in range(width)]
     totals = [builder.variable("total", 0) for _ in range(1 + 2 * width)]
 
     def outside(at: Expr) -> Expr:
@@ -57,9 +55,25 @@ def lower_survey(pos_type: DType, crd_type: DType, width: int, lanes: int) -> Ke
             for n, (total, counter) in enumerate(zip(totals, counters)):
                 builder.assign(total, total + cast(lane_sum(counter), INT64) * (sign if n else 1))
 
-    builder.assign(totals[0], cast(outside(constant(0)), INT64))
+    first, last = (cast(load(pos, at), INT64) for at in (constant(0), parents))
+    builder.assign(totals[0], cast(first.differs(0) | last.differs(count), INT64))
+    with builder.when(count > 0):
+        builder.assign(totals[0], totals[0] + cast(outside(constant(0)), INT64))
     tally(lambda at: [outside(at), *compared(at, TRUE)], 1, count, 1)
     tally(boundaries, 0, parents, -1)
     for n, total in enumerate(totals):
         builder.store(FACTS, task * len(totals) + n, total)
     return builder.finish("survey")
+
+
+def lower_summary(width: int) -> Kernel:
+    """The first word of the facts gets a bit for each count: whether it is other than zero."""
+    builder, words = KernelBuilder(), 1 + 2 * width
+    bits = builder.variable("bits", 0)
+    for n in range(words):
+        total = builder.variable("total", 0)
+        for task in builder.count("task", 0, parameter("tasks")):
+            builder.assign(total, total + load(FACTS, task * words + n))
+        builder.assign(bits, bits + cast(total.differs(0), INT64) * 2**n)
+    builder.store(FACTS, constant(0), bits)
+    return builder.finish("summary")

@@ -1,13 +1,14 @@
 """The arrays of a new tensor: their types, room for them, and their division into batches."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from ust.codegen.lowering.operands import bound_arguments, stride_name
 from ust.formats.axes import Remainder
 from ust.formats.devices import module_of
 from ust.formats.dtypes import Array, DType, holds, index_type, narrowest_index_type
@@ -23,6 +24,7 @@ from ust.formats.storage import (
 from ust.formats.validation import check_width, with_width
 
 from .. import memory
+from ..staging import array_names
 
 REMEDY = "choose a format whose long axes are compressed, such as coo"
 
@@ -67,47 +69,56 @@ def narrowed(wide: Storage, format: TensorFormat) -> Storage:
     return Storage(format, wide.shape, indices, wide.val)
 
 
-def level_positions(
-    format: TensorFormat, shape: tuple[int, ...], counts: Mapping[int, int]
-) -> list[int]:
-    """The positions above each level, and then in the last. `counts` are of sparse runs."""
-    positions = [1]
-    for k, (level, (_, size)) in enumerate(zip(format.levels, level_bounds(format, shape))):
-        positions.append(
-            positions[-1] * size if level.full else counts[k] if level.branches else positions[-1]
-        )
-    return positions
+class Allocator:
+    """Room for tensors of one type and shape, which kernels know by a name."""
 
+    def __init__(self, name: str, type: StorageType, shape: tuple[int, ...]) -> None:
+        self.format, self.shape, self.dtype = type.format, shape, type.val.dtype
+        format, bounds = self.format, level_bounds(self.format, shape)
+        self._levels = [
+            (level, size, {kind: each.dtype for kind, each in zip(level.arrays, arrays)})
+            for level, (_, size), arrays in zip(format.levels, bounds, type.indices)
+        ]
+        self._block = val_shape(format, shape, 0)[format.is_sparse :]
+        self.names, self.scalars = array_names(name, format), bound_arguments(name, bounds)
+        any_shape = val_shape(format, shape, 1)
+        for axis, stride in enumerate(
+            memory.layout(any_shape, self.dtype, range(len(any_shape))).strides
+        ):
+            self.scalars[stride_name(self.names[-1], axis)] = stride // self.dtype.itemsize
 
-def allocate(
-    type: StorageType, shape: tuple[int, ...], positions: Sequence[int], zeroed: bool, module: Any
-) -> Storage:
-    """`module` is NumPy or CuPy."""
-    format, dtype = type.format, type.val.dtype
-    wanted: list[dict[str, tuple[int, DType]]] = []
-    for k, (level, arrays) in enumerate(zip(format.levels, type.indices)):
-        if level.arrays and positions[k + 1] and not level_bounds(format, shape)[k][1]:
-            raise ValueError(
-                f"the tensor does not fit {format}: level {k} needs a coordinate, "
-                "but its axis is empty"
-            )
-        lengths = level.lengths(positions[k], positions[k + 1])
-        wanted.append(
-            {name: (lengths[name], each.dtype) for name, each in zip(level.arrays, arrays)}
-        )
-        if level.pos_bits:
-            check_width(format, k, "pos", wanted[k]["pos"][1], range(positions[k + 1] + 1))
-    indices = [sized for level in wanted for sized in level.values()]
-    nbytes = sum(length * each.itemsize for length, each in [*indices, (positions[-1], dtype)])
-    if nbytes > memory.PHYSICAL and module is np:
-        raise memory.refusal(nbytes, f"a tensor of shape {shape} as {format}", REMEDY)
-    fresh = module.zeros if zeroed or format.has_fill else module.empty
-    levels = tuple(
-        {name: (module.zeros if name == "pos" else fresh)(*sized) for name, sized in level.items()}
-        for level in wanted
-    )
-    val = fresh(val_shape(format, shape, positions[format.tail]), dtype)
-    return Storage(format, shape, levels, val)
+    def __call__(
+        self, counts: Sequence[int], zeroed: bool, module: Any
+    ) -> tuple[Storage, list[int]]:
+        """With the positions above each level, and then in the last.
+
+        `counts` has those of each level that starts a sparse run. `module` is NumPy or CuPy.
+        """
+        format, positions, lengths, nbytes = self.format, [1], [], 0
+        for k, (level, size, types) in enumerate(self._levels):
+            parents = positions[-1]
+            count = parents * size if level.full else counts[k] if level.branches else parents
+            positions.append(count)
+            lengths.append(level.lengths(parents, count) if types else {})
+            for kind, dtype in types.items():
+                nbytes += lengths[k][kind] * dtype.itemsize
+            if types and count and not size:
+                raise ValueError(
+                    f"the tensor does not fit {format}: level {k} needs a coordinate, "
+                    "but its axis is empty"
+                )
+            if level.pos_bits:
+                check_width(format, k, "pos", types["pos"], range(count + 1))
+        nbytes += positions[-1] * self.dtype.itemsize
+        if nbytes > memory.PHYSICAL and module is np:
+            raise memory.refusal(nbytes, f"a tensor of shape {self.shape} as {format}", REMEDY)
+        fresh = module.zeros if zeroed or format.has_fill else module.empty
+        indices: list[dict[str, Array]] = [{} for _ in lengths]
+        for arrays, own, (_, _, types) in zip(indices, lengths, self._levels):
+            for kind, dtype in types.items():
+                arrays[kind] = (module.zeros if kind == "pos" else fresh)(own[kind], dtype)
+        slots = (positions[format.tail], *self._block) if format.is_sparse else self._block
+        return Storage(format, self.shape, tuple(indices), fresh(slots, self.dtype)), positions
 
 
 def batched(flat: Storage, target: TensorFormat) -> Storage:

@@ -9,8 +9,9 @@ from ust.formats.storage import Storage
 
 from .allocation import batched, fits_axes, narrowed
 from .coding import encoded
-from .cpu_jobs import CpuJob
+from .cpu_jobs import run_on_cpu
 from .gpu_jobs import GpuJob
+from .passes import Pass
 from .routes import listing, route_for
 
 
@@ -39,7 +40,7 @@ def _ends_sparse(format: TensorFormat) -> bool:
 
 def listed(source: Storage) -> Storage:
     """The entries as COO in storage order, with duplicates kept apart."""
-    return (CpuJob if source.device is None else GpuJob)(listing(source), source).run()
+    return _run(listing(source), source)
 
 
 def to_convert(source: Storage, dtype: DType) -> Storage:
@@ -50,7 +51,10 @@ def to_convert(source: Storage, dtype: DType) -> Storage:
 
 
 def _follow(source: Storage, target: TensorFormat, keeps_fill: bool) -> Storage:
-    on_gpu = source.device is not None
-    for step in route_for(source, target, on_gpu, keeps_fill):
-        source = (GpuJob if on_gpu else CpuJob)(step, source).run()
+    for step in route_for(source, target, source.device is not None, keeps_fill):
+        source = _run(step, source)
     return source
+
+
+def _run(step: Pass, source: Storage) -> Storage:
+    return run_on_cpu(step, source) if source.device is None else GpuJob(step, source).run()

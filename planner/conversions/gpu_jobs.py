@@ -16,7 +16,7 @@ from ust.codegen.stages import Place, Stage
 from ust.formats.dtypes import INT64, Array
 from ust.formats.storage import Storage
 
-from .jobs import Job
+from .. import staging
 from .passes import SOURCE, Pass
 
 _TASK_ENTRIES = 16
@@ -24,9 +24,10 @@ _MOST_TASKS = 2**20
 _CHUNK = 256  # parents that one thread finishes
 
 
-class GpuJob(Job):
+class GpuJob:
     def __init__(self, step: Pass, source: Storage) -> None:
-        super().__init__(step, source, [])
+        self.step, self.source, self.format = step, source, step.result.format
+        self.buffers, self.scalars = staging.arguments({SOURCE: source}, source.intervals, [])
         self.cupy, self.tasks = launch.cupy(), 1
         self.tabled: set[str] = set()
         self.resumes: Array | None = None  # whether each later task starts in the middle of a run
@@ -35,7 +36,7 @@ class GpuJob(Job):
             self._divide(pieces)
 
     def run(self) -> Storage:
-        result = self.assemble()
+        result = self._assemble()
         if not self.step.then_sorts or not result.val.size:
             return result
         columns = [level["crd"] for level in result.indices]
@@ -94,6 +95,19 @@ class GpuJob(Job):
         self.tabled.update(names)
         self.buffers.update((table(name).name, Place(edges, n)) for n, name in enumerate(names))
 
+    def _assemble(self) -> Storage:
+        step, (count, fill, finish) = self.step, self.step.kernels
+        self.scalars |= step.allocator.scalars
+        totals = step.settle(counts := self._count(count))
+        if self.resumes is not None:
+            counts[1:, 0] -= self.resumes  # a task's first entry steps onto that position again
+        result, positions = step.allocator(totals, step.stream.repeats, self.cupy)
+        self.buffers.update(zip(step.allocator.names, map(Place, result.arrays)))
+        self.scalars.update((f"parents{k}", count) for k, count in enumerate(positions))
+        self._launch(fill, self.tasks)
+        self._finish(finish, max(positions[: self.format.tail], default=0))
+        return result
+
     def _count(self, kernel: Kernel) -> Array:
         counts = self.cupy.zeros((self.tasks, self.format.tail + 1), INT64)
         self.buffers["counts"], self.scalars["counts_stride"] = Place(counts), counts.shape[1]
@@ -101,13 +115,10 @@ class GpuJob(Job):
             self._launch(kernel, self.tasks)
         if self.resumes is not None:
             counts[1:, 0] -= self.resumes  # the task before has counted that position
-        self.counts = counts
         return counts
 
-    def _fill(self, kernel: Kernel, finish: Kernel, parents: int) -> None:
-        if self.resumes is not None:
-            self.counts[1:, 0] -= self.resumes  # its first entry steps onto that position again
-        self._launch(kernel, self.tasks)
+    def _finish(self, finish: Kernel, parents: int) -> None:
+        """`parents` is the most that any level has."""
         chunks = parents // _CHUNK + 1
         self._launch(finish, chunks, chunk=_CHUNK)
         if chunks > 1:

@@ -9,8 +9,10 @@ from ust.codegen.lowering.assembly import lower_assembly, lower_finish
 from ust.codegen.lowering.buckets import Buckets, lower_histogram, lower_scan, lower_scatter
 from ust.codegen.lowering.entries import Stream
 from ust.formats.axes import Axis, Dimension, volume
-from ust.formats.dtypes import INT64, DType
+from ust.formats.dtypes import INT64, Array, DType
 from ust.formats.storage import StorageType
+
+from .allocation import Allocator
 
 SOURCE, RESULT = "A", "out"  # what kernels call the tensors
 
@@ -53,6 +55,23 @@ class Pass:
             return histogram, lower_scan(buckets, result), lower_scatter(buckets, result)
         count, fill = (lower_assembly(stream, result, depth, fills) for fills in (False, True))
         return count, fill, lower_finish(stream, result)
+
+    @cached_property
+    def allocator(self) -> Allocator:
+        return Allocator(RESULT, self.result, tuple(self.extents.values()))
+
+    def settle(self, counts: Array) -> list[int]:
+        """Each level's total, from a row of counts for each task. The rows become its starts."""
+        ends = counts.cumsum(axis=0) if len(counts) > 1 else counts
+        *totals, misfits = ends[-1].tolist()
+        if misfits:
+            raise ValueError(
+                f"the tensor does not fit {self.result.format}: a singleton level holds one "
+                "coordinate for each position above it; make the level above it nonunique, "
+                "or use a compressed level"
+            )
+        counts[...] = ends - counts if len(counts) > 1 else 0
+        return totals
 
     @cached_property
     def counts_flat(self) -> bool:

@@ -44,6 +44,7 @@ from ust.formats.storage import Storage, level_bounds, val_shape
 
 from .. import balance, memory
 from ..conversions.allocation import result_type
+from ..staging import array_names
 from ..threads import is_brief, threads_for
 from .appends import vectorised
 from .steps import Append
@@ -83,15 +84,12 @@ class Appender(ABC):
         self.columns = [*(f"crd{k}" for k in self.run), "val"]
         self.entry_bytes = sum(each.itemsize for each in self.crd_types)
         self.entry_bytes += math.prod(self.block) * step.dtype.itemsize
-        self.inputs: list[str] = []
+        self.inputs = [
+            each for name in storages for each in array_names(name, storages[name].format)
+        ]
         self.scalars: dict[str, Any] = {}
         for name, storage in storages.items():
-            _, scalars = storage_arguments(name, storage)
-            self.inputs += (
-                f"{name}_{kind}{k}" for k, level in enumerate(storage.indices) for kind in level
-            )
-            self.inputs.append(f"{name}_val")
-            self.scalars |= scalars
+            self.scalars |= storage_arguments(name, storage)[1]
         self.scalars |= bound_arguments(RESULT, bounds) | bound_arguments(STAGED, bounds)
         strides = memory.layout((1, *self.block), step.dtype, range(1 + len(self.block))).strides
         for axis, stride in enumerate(strides):
@@ -182,7 +180,8 @@ class CpuAppender(Appender):
         )
         self.room = np.zeros((threads, ROOM_WORDS), INT64)
         self.room[:, :2] = (np.arange(threads)[:, None] + [0, 1]) * int(room)
-        self.staged = int(self.room[:, 0].sum())
+        self.staged, self.limits = int(self.room[:, 0].sum()), self.room[:, 1].tolist()
+        self._whole = self._windows(storages, 1, np)
         self.scalars["most_entries"] = memory.PHYSICAL // self.entry_bytes + int(self.room[-1, 1])
         self.scalars[TASK.name] = list(range(self.tasks))
         self.scratch_bytes = 0
@@ -264,27 +263,27 @@ class CpuAppender(Appender):
 
     def __call__(self, storages: Mapping[str, Storage], arrays: Sequence[Any]) -> Storage:
         self._check_size(storages)
-        scratch, windows = (
-            memory.scratch(self.scratch_bytes),
-            self._windows(storages, self.tasks, np),
+        scratch, room = memory.scratch(self.scratch_bytes), self.room.copy()
+        windows = self._whole if self.tasks == 1 else self._windows(storages, self.tasks, np)
+        log, pos = (
+            np.empty((self.tasks, LOG_WORDS), INT64),
+            np.zeros(self.parents + 1, self.pos_type),
         )
-        room, log = self.room.copy(), np.empty((self.tasks, LOG_WORDS), INT64)
-        pos = np.zeros(self.parents + 1, self.pos_type)
         self._stage(scratch, windows, log, room, pos, *arrays)
-        ends = room[:, :2].tolist()
-        total = sum(end for end, _ in ends) - self.staged
-        if (
-            nbytes := total * self.entry_bytes
-        ) >= memory.PHYSICAL // self.entry_bytes * self.entry_bytes:
+        total, overflowed = -self.staged, False
+        for thread, limit in enumerate(self.limits):
+            total += (end := room.item(thread, 0))
+            overflowed |= end > limit
+        if total >= memory.PHYSICAL // self.entry_bytes:
             what = f"a result of at least {total:,} entries"
-            raise memory.refusal(nbytes, what, _REMEDY)
+            raise memory.refusal(total * self.entry_bytes, what, _REMEDY)
         if total > _NARROW and self.pos_type != INT64:
             return CpuAppender(self.step, {**self._layouts, **storages}, total)(storages, arrays)
         columns = self._allocate(total, np)
         self._collect(scratch, windows, log, pos, *columns)
-        if any(end > limit for end, limit in ends):
+        if overflowed:
             stops = np.cumsum(counts := log[:, 1] - log[:, 0])
-            windows[log[:, 1] <= log[:, 2]] = 0
+            windows = np.where(log[:, 1:2] <= log[:, 2:], 0, windows)  # those that are done
             room = np.stack([stops - counts, stops], axis=1)
             self._redo(scratch, windows, log, room, pos, *columns, *arrays)
         return self._result(pos, columns)

@@ -10,7 +10,7 @@ from ust.codegen.expression import Access, Literal, accesses, substitute
 from ust.codegen.kernel.operators import converted
 from ust.codegen.target import host
 from ust.formats.dtypes import Array
-from ust.planner import memory, threads
+from ust.planner import kept, memory, threads
 from ust.planner.formulas.formula import Formula
 from ust.planner.pipelines.fusion import Fusion
 from ust.planner.pipelines.layers import BAND
@@ -104,4 +104,4 @@ def _pipeline(region: Region, fusions: Sequence[Fusion]) -> Pipeline:
     )
 
 
-threads.on_change += _as_written.cache_clear, _searched.cache_clear
+kept.on_forget += _as_written.cache_clear, _searched.cache_clear

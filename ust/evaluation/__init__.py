@@ -7,15 +7,19 @@ from typing import Any
 from ust.codegen.kernel.nodes import Kernel
 from ust.codegen.target import Target
 from ust.planner.formulas.formula import Formula
+from ust.planner.kept import Kept
 
-from .. import gradients, tensor
+from .. import gradients
 from ..interop import View, library_of
 from ..interop.transfers import common_device
 from ..products import check_output
+from .glances import glance
 from .operands import Operands
-from .routines import routine_for
+from .routines import Routine, routine_for
 
-__all__ = ["evaluate", "explain"]
+__all__ = ["Routine", "evaluate", "explain", "glance", "shortcut_for"]
+
+_shortcuts: Kept[Routine | None] = Kept()
 
 
 def evaluate(formula: Formula, operands: Mapping[str, Any], out: Any = None) -> Any:
@@ -23,7 +27,13 @@ def evaluate(formula: Formula, operands: Mapping[str, Any], out: Any = None) -> 
 
     An operand is a tensor, another library's array or, for an immediate access, a number.
     """
-    if formula.format is not None and len(formula.format.parts) > 1:
+    if out is None and (seen := glance(operands.values())):
+        kinds, held = seen
+        if (key := (formula, *operands, *kinds)) not in _shortcuts:
+            _shortcuts.add(key, shortcut_for(formula, operands))
+        if routine := _shortcuts.get(key):
+            return routine(dict(zip(operands, held)))
+    if formula.format and _is_sum(formula):
         whole = evaluate(replace(formula, format=formula.format.parts[-1]), operands, out)
         return whole.convert(formula.format)
     if gradients.wanted(*operands.values(), out):
@@ -33,19 +43,27 @@ def evaluate(formula: Formula, operands: Mapping[str, Any], out: Any = None) -> 
     given = Operands(formula, operands)
     library = given.library
     with library.working():
-        result = routine_for(formula, given).run(given)
-        if isinstance(result, View):
-            if out is not None:
-                raise TypeError('out takes a dense result; leave it out, or pass format="dense"')
-            return tensor.Tensor(result)
+        routine = routine_for(formula, given)
         if out is None:
-            return library.adopt(result)
+            return routine(given.held)
+        if isinstance(result := routine.run(given.held), View):
+            raise TypeError('out takes a dense result; leave it out, or pass format="dense"')
         owner = library_of(out)
         common_device(operands=library.device, out=owner.device)
         owner.writable(out)
         check_output(owner.array(owner.native(out)), result.shape)
         out[...] = owner.adopt(result)
     return out
+
+
+def shortcut_for(formula: Formula, operands: Mapping[str, Any]) -> Routine | None:
+    """The routine for all operands that look as these do at a glance, if one serves them all."""
+    given = Operands(formula, operands)
+    return None if _is_sum(formula) or given.needs_skews else routine_for(formula, given)
+
+
+def _is_sum(formula: Formula) -> bool:
+    return formula.format is not None and len(formula.format.parts) > 1
 
 
 def explain(

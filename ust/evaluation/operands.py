@@ -9,8 +9,8 @@ import numpy as np
 
 from ust.codegen.expression import Access, Reduce, accesses, nodes
 from ust.formats.dtypes import Array, value_type
-from ust.formats.storage import level_bounds
 from ust.formats.validation import readable
+from ust.planner import kept
 from ust.planner.formulas.estimates import Skew, skews_of
 from ust.planner.formulas.formula import Formula
 from ust.planner.formulas.steps import Described
@@ -24,7 +24,7 @@ from ..interop.transfers import common_device
 
 T = TypeVar("T")
 _MOST_PROGRAMS = 64
-_GLANCE = 256  # indices that are compared first, since most patterns differ there already
+_SAMPLE = 256  # indices that are compared first, since most patterns differ there already
 Held: TypeAlias = View | Array  # a sparse tensor, or a strided array; a number is on the host
 
 
@@ -90,45 +90,32 @@ class Operands:
         )
 
     def _sparse_key(self, name: str, view: View) -> Hashable:
-        storage = view.storage
-        format, val = storage.format, storage.val
-        pattern = next(other for other, its in self.sparse if its is view or _alike(its, view))
-        regular = not format.levels[-1].elastic or storage.bounds == list(
-            level_bounds(format, storage.shape)
-        )
-        entries = 0.75 * (
-            1 << val.size.bit_length()
-        )  # so that tensors of about one size share a plan
-        skews = _skews(view) if self.needs_skews else ()
-        return format, storage.shape, val.dtype, entries, pattern, regular, skews
+        *kind, regular = view.kind
+        pattern = next(other for other, its in self.sparse if its is view or alike(its, view))
+        return *kind, pattern, regular, _skews(view) if self.needs_skews else ()
 
     def described(self) -> dict[str, Described]:
         found = {name: Described(*fields) for name, fields in zip(self.held, self.key())}  # type: ignore[misc]
         return {name: each._replace(dtype=value_type(each.dtype)) for name, each in found.items()}
 
 
-def programs_of(view: View) -> dict[Hashable, Any]:
-    """Where to keep what depends on a tensor's pattern, but not on its values."""
-    return _owner(view).programs
-
-
-def _alike(first: View, second: View) -> bool:
+def alike(first: View, second: View) -> bool:
     """Whether two tensors have the same slots. Comparing them takes far less time than a merge."""
     ours, theirs = first.storage, second.storage
     if (ours.val.shape, ours.shape, ours.format) != (theirs.val.shape, theirs.shape, theirs.format):
         return False
-    if ours.device is not None or first.sealed:  # on a GPU, the host would have to wait
-        if (shared := first.shares_pattern(second)) or ours.device is not None:
-            return shared
+    if first.library.device is not None:  # the host would have to wait
+        return first.shares_pattern(second)
+    if first.sealed and (known := first.known_pattern()) and known is second.known_pattern():
+        return True
     for one, other in zip(ours.arrays[-2::-1], theirs.arrays[-2::-1]):
         if one is other:
             continue
-        if (
-            one.shape != other.shape
-            or one[..., -_GLANCE:].tobytes() != other[..., -_GLANCE:].tobytes()
-        ):
+        if (one.shape, one.dtype) != (other.shape, other.dtype):
             return False
-        if one.dtype != other.dtype or not (one == other).all():
+        if one[..., -_SAMPLE:].tobytes() != other[..., -_SAMPLE:].tobytes():
+            return False
+        if one.shape[-1] > _SAMPLE and not (one == other).all():
             return False
     return True
 
@@ -142,7 +129,7 @@ class Programs:
     def get(self, key: Hashable, views: Sequence[View]) -> Any:
         if not views:
             return self._dense.get(key)
-        return programs_of(views[0]).get(self._key(key, views))
+        return _owner(views[0]).programs.get(self._key(key, views))
 
     def add(self, key: Hashable, views: Sequence[View], program: T) -> T:
         if views:
@@ -153,6 +140,8 @@ class Programs:
         return self._dense.setdefault(key, program)
 
     def _key(self, key: Hashable, views: Sequence[View]) -> Hashable:
+        if len(views) == 1:
+            return self, key
         return self, key, *[weakref.ref(_owner(view)) for view in views[1:]]
 
 
@@ -164,17 +153,18 @@ def _forget_dense() -> None:
         programs._dense = {}
 
 
-binding.on_forget.append(_forget_dense)
+kept.on_forget.append(_forget_dense)
 
 
 def _owner(view: View) -> Any:
+    """Who keeps what depends on a tensor's pattern, but not on its values."""
     return view.pattern if view.sealed else view
 
 
 def _skews(view: View) -> tuple[Skew, ...]:
-    kept = programs_of(view)
-    if (skews := kept.get("skews")) is None:
-        skews = kept["skews"] = skews_of(view.storage)
+    known = _owner(view).programs
+    if (skews := known.get("skews")) is None:
+        skews = known["skews"] = skews_of(view.storage)
     return skews
 
 

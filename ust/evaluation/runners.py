@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
@@ -30,6 +30,7 @@ from .. import binding
 from ..interop import Library, View
 from ..interop.numpy_arrays import NUMPY
 from ..interop.passing import Passing
+from ..interop.pattern import copied
 from .operands import Held, Programs
 
 S = TypeVar("S")
@@ -40,10 +41,6 @@ Explanation: TypeAlias = tuple[list[str], list[Kernel]]
 
 def _storage(held: Held) -> Storage:
     return held.storage if isinstance(held, View) else Storage.dense(held)
-
-
-def _values(held: Held) -> Array:
-    return held.storage.val if isinstance(held, View) else held
 
 
 class Runner(ABC, Generic[S]):
@@ -59,7 +56,7 @@ class Runner(ABC, Generic[S]):
     def _names(self) -> tuple[str, list[str]]: ...
 
     @abstractmethod
-    def __call__(self, held: Named) -> Held: ...
+    def run(self, held: Named) -> Held: ...
 
     def explain(self, held: Named, target: Target) -> Explanation:
         return [str(self.step)], []
@@ -69,7 +66,7 @@ class _Alias(Runner[steps.Alias]):
     def _names(self) -> tuple[str, list[str]]:
         return self.step.result.operand, [self.step.source.operand]
 
-    def __call__(self, held: Named) -> Held:
+    def run(self, held: Named) -> Held:
         old, new = self.step.source.indices, self.step.result.indices
         source = held[self.step.source.operand]
         if old == new:
@@ -92,7 +89,7 @@ class _Constant(Runner[steps.Constant]):
     def _names(self) -> tuple[str, list[str]]:
         return self.step.result, []
 
-    def __call__(self, held: Named) -> Held:
+    def run(self, held: Named) -> Held:
         return np.array(self.step.value, np.int64)
 
 
@@ -100,7 +97,7 @@ class _Convert(Runner[steps.Convert]):
     def _names(self) -> tuple[str, list[str]]:
         return self.step.result, [self.step.source]
 
-    def __call__(self, held: Named) -> Held:
+    def run(self, held: Named) -> Held:
         step, source = self.step, _storage(held[self.step.source])
         result = conversion.convert(source, step.format, step.dtype, step.keeps_fill)
         return result.strided if step.format.is_strided else View.of(result, self.library, True)
@@ -117,7 +114,7 @@ class _Unwrap(Runner[steps.Unwrap]):
     def _names(self) -> tuple[str, list[str]]:
         return self.step.result, [self.step.source]
 
-    def __call__(self, held: Named) -> Held:
+    def run(self, held: Named) -> Held:
         return held[self.step.source].storage.val
 
 
@@ -125,7 +122,7 @@ class _Wrap(Runner[steps.Wrap]):
     def _names(self) -> tuple[str, list[str]]:
         return self.step.result, [self.step.values, self.step.pattern]
 
-    def __call__(self, held: Named) -> Held:
+    def run(self, held: Named) -> Held:
         return _revalued(held[self.step.pattern], held[self.step.values], self.library)
 
 
@@ -133,7 +130,7 @@ class _Multiply(Runner[steps.Multiply]):
     def _names(self) -> tuple[str, list[str]]:
         return self.step.result.operand, [self.step.left.operand, self.step.right.operand]
 
-    def __call__(self, held: Named) -> Held:
+    def run(self, held: Named) -> Held:
         result, left, right, dtype = (
             self.step.result,
             self.step.left,
@@ -160,15 +157,23 @@ class _Multiply(Runner[steps.Multiply]):
 
 
 class _Compute(Runner[steps.Compute]):
+    @cached_property
+    def _by_length(self) -> Programs:
+        return Programs()
+
     def _names(self) -> tuple[str, list[str]]:
         *read, output = self.step.assignment.accesses
         return output.operand, list(dict.fromkeys(each.operand for each in read))
 
-    def __call__(self, held: Named) -> Held:
-        operands = [held[name] for name in self.reads]
-        arrays = list(map(_values, operands))
-        key = tuple([(array.shape, array.strides) for array in arrays])
-        views = [each for each in operands if isinstance(each, View)]
+    def run(self, held: Named) -> Held:
+        arrays, views, layouts = [], [], []
+        for name in self.reads:
+            if isinstance(each := held[name], View):
+                views.append(each)
+                each = each.storage.val
+            arrays.append(each)
+            layouts.append((each.shape, each.strides))
+        key = tuple(layouts)
         run, allocate, wrap = self.programs.get(key, views) or self._bound_for(held, key, views)
         run(*arrays, val := allocate())
         return wrap(views[0], val) if wrap else val
@@ -194,16 +199,16 @@ class _Compute(Runner[steps.Compute]):
         if len(subscripts) != 1 or any(x.strides != (x.itemsize,) for x in vectors.values()):
             return None
         length = len(next(iter(vectors.values())))
-        if (program := self.programs.get(longer := portable.rounded_up(length), ())) is None:
+        if (run := self._by_length.get(longer := portable.rounded_up(length), ())) is None:
             layouts = {name: memory.layout([longer], x.dtype, [0]) for name, x in vectors.items()}
             program = self._program({**held, **layouts}, host())
             assert isinstance(program, CpuProgram)
-            program = self.programs.add(longer, (), portable.can_shorten(program) and program)
-        if not program:
-            return None
-        output = program.problem.storages[self.result].val
-        allocate = partial(np.empty, (length,) * output.ndim, output.dtype)
-        return portable.shortened(program, length), allocate, None
+            run = portable.can_shorten(program) and portable.shortened(program)
+            self._by_length.add(longer, (), run)
+        shape = (length,) * len(self.step.assignment.output.indices)
+        return (
+            (partial(run, length), partial(np.empty, shape, self.step.dtype), None) if run else None
+        )
 
     def _portable(self, held: Named, stand_in: Storage, passing: bool) -> tuple[Any, ...] | None:
         problem = self._problem(held, stand_in)
@@ -272,7 +277,7 @@ def _revalued(view: View, val: Array, library: Library) -> View:
     if not isinstance(view, Passing):
         return view.with_values(val, library)
     own = view.storage  # with no later result to share a pattern, plain copies are quicker
-    indices = tuple({name: array.copy() for name, array in level.items()} for level in own.indices)
+    indices = copied(own.indices)
     return View.of(Storage(own.format, own.shape, indices, val, own.inside), library, owned=True)
 
 
@@ -293,7 +298,7 @@ class _Append(Runner[steps.Append]):
             names += (each.operand for each in accesses(coordinate))
         return step.assignment.output.operand, list(dict.fromkeys(names))
 
-    def __call__(self, held: Named) -> Held:
+    def run(self, held: Named) -> Held:
         storages, arrays = {}, []
         for name in self.reads:
             if isinstance(each := held[name], View):

@@ -11,7 +11,7 @@ from . import cupy_arrays, numpy_arrays
 from .library import Library
 from .view import View
 
-__all__ = ["Library", "View", "is_sparse", "is_spmatrix", "library_of", "view_of"]
+__all__ = ["Library", "View", "is_plain_array", "is_sparse", "is_spmatrix", "library_of", "view_of"]
 
 
 def library_of(array: Any) -> Library:
@@ -23,6 +23,17 @@ def library_of(array: Any) -> Library:
     if _is("torch", "Tensor", array):
         return _module("torch_dense").library_of(array)
     return numpy_arrays.NUMPY
+
+
+def is_plain_array(array: Any) -> bool:
+    """Whether it is NumPy's or torch's, dense, on the host, and without a gradient."""
+    if type(array) is np.ndarray:
+        return True
+    if (torch := sys.modules.get("torch")) is None or type(array) is not getattr(
+        torch, "Tensor", 0
+    ):
+        return False
+    return array.layout is torch.strided and array.is_cpu and not array.requires_grad
 
 
 def is_sparse(array: Any) -> bool:
@@ -57,8 +68,8 @@ def _is(module: str, name: str, array: Any) -> bool:
 
 
 def _is_matrix(array: Any) -> bool:
-    packages = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
-    return any(package.issparse(array) for package in packages if package)
+    scipy, cupyx = sys.modules.get("scipy.sparse"), sys.modules.get("cupyx.scipy.sparse")
+    return bool((scipy and scipy.issparse(array)) or (cupyx and cupyx.issparse(array)))
 
 
 @cache

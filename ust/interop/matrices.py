@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 from operator import is_
 from typing import Any
 
@@ -27,17 +26,11 @@ def view(matrix: Any) -> View:
         )
     library = library_of(matrix.data)
     with library.working():
-        storage = storage_of(matrix, validated)
+        name, indices = _levels(matrix)
+        format = as_format(name, len(matrix.shape))
+        storage = validated(format, matrix.shape, indices, matrix.data)
     shared = shares_all(_arrays(matrix), [storage.val])
     return View(storage, library, _stamp(matrix) if shared else never, lambda: view(matrix), shared)
-
-
-def storage_of(matrix: Any, validate: Callable[..., Storage]) -> Storage:
-    name, indices = _levels(matrix)
-    return validate(_named(name, len(matrix.shape)), matrix.shape, indices, matrix.data)
-
-
-_named = lru_cache(maxsize=256)(as_format)
 
 
 def _levels(matrix: Any) -> tuple[str, list[dict[str, Array]]]:

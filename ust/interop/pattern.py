@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from ust.formats.devices import module_of
 from ust.formats.dtypes import Array
 from ust.formats.storage import Storage
 
 Order = tuple[int, ...]
+
+
+def copied(indices: Sequence[Mapping[str, Array]]) -> tuple[dict[str, Array], ...]:
+    return tuple([{name: array.copy() for name, array in level.items()} for level in indices])
 
 
 class Pattern:
@@ -27,12 +33,15 @@ class Pattern:
 
     @classmethod
     def of(cls, storage: Storage, copy: bool) -> Pattern:
-        module = module_of(storage.val)
-        zero = module.zeros((), storage.val.dtype)
-        bare = replace(storage, val=zero)
-        zeros = module.broadcast_to(zero, storage.val.shape)
-        bare = replace(bare.copy() if copy else bare, val=zeros)
-        if storage.device is not None:  # finding it again would make the host wait
+        val, module = storage.val, module_of(storage.val)
+        zero = module.zeros(1, val.dtype)
+        if module is np:  # in a tenth of the time
+            zeros = np.ndarray(val.shape, val.dtype, zero, 0, (0,) * val.ndim)
+        else:
+            zeros = module.broadcast_to(zero[0], val.shape)
+        indices = copied(storage.indices) if copy else storage.indices
+        bare = Storage(storage.format, storage.shape, indices, zeros, storage.inside)
+        if module is not np:  # finding it again would make the host wait
             vars(bare)["longest_segment"] = storage.longest_segment
         return cls(bare)
 
@@ -40,10 +49,11 @@ class Pattern:
         """These slots with values of their shape. What `Storage` caches is worked out once."""
         layout = val.dtype, val.strides
         if (description := self._descriptions.get(layout)) is None:
-            first = replace(self.storage, val=val)
-            first.type, first.bounds, first.device  # noqa: B018
-            description = vars(self.storage) | vars(first) | {"val": None}
-            self._descriptions[layout] = description
+            description = self._descriptions[layout] = vars(self.storage).copy()
+            description.pop("type", None)
+        elif "type" not in description:  # a second tensor, so more are likely to come
+            second = replace(self.storage, val=val)
+            description.update(type=second.type, bounds=second.bounds, device=second.device)
         storage = object.__new__(Storage)
         storage.__dict__.update(description, val=val)
         return storage

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ust.formats.dtypes import Array
 from ust.formats.format import TensorFormat
-from ust.formats.storage import Storage
+from ust.formats.storage import Storage, level_bounds
 from ust.formats.validation import validated
 from ust.planner import memory
 from ust.planner.problem import NO_HINTS, Hints
@@ -24,7 +25,7 @@ def _nothing() -> None:
     pass
 
 
-def _always() -> bool:
+def always() -> bool:
     return True
 
 
@@ -59,26 +60,25 @@ class View:
     owned: bool = False  # ust made the pattern, so what is derived from it may be kept
     sealed: bool = False  # others count on the pattern, so an export gets a copy to sort or compact
     hints: Hints = NO_HINTS
-    programs: dict[Hashable, Any] = field(default_factory=dict)  # products bound to these arrays
+    programs: dict[Any, Any] = field(default_factory=dict)  # products bound to these arrays
     origin: Origin | None = None
     shown: Callable[[], View | None] | None = None  # whose index arrays users see, if not its own
     _pattern: Pattern | None = None
     _base: tuple[View, Order] | None = None  # what this view is a transpose of
 
     def __post_init__(self) -> None:
-        if self.storage.device is not None:
+        if type(self.storage.val) is not np.ndarray:
             with self.library.working():
                 self.storage.longest_segment  # noqa: B018 (now, so that no product has to wait)
 
     @classmethod
     def of(cls, storage: Storage, library: Library, owned: bool = False) -> View:
         """A view of plain arrays. On the host, SciPy may share them and compact them in place."""
-        arrays = (level["pos"] for level in storage.indices if "pos" in level)
-        ends = [
-            (pos, pos.item(-1))
-            for pos in arrays
-            if pos.size and storage.device is None and not storage.format.is_coded
-        ]
+        ends = []
+        if type(storage.val) is np.ndarray and not storage.format.is_coded:
+            for level in storage.indices:
+                if (pos := level.get("pos")) is not None and pos.size:
+                    ends.append((pos, pos.item(-1)))
 
         def unchanged() -> bool:
             for pos, end in ends:  # noqa: SIM110 (a generator would triple the cost)
@@ -92,6 +92,15 @@ class View:
             )
 
         return cls(storage, library, unchanged, renew, owned=owned)
+
+    @cached_property
+    def kind(self) -> tuple[Any, ...]:
+        """What plans go by: format, shape, type, about how many entries, and whether every level
+        has the size that the shape gives it."""
+        storage = self.storage
+        format, shape, val = storage.format, storage.shape, storage.val
+        regular = not format.levels[-1].elastic or (*storage.bounds,) == level_bounds(format, shape)
+        return format, shape, val.dtype, 0.75 * (1 << val.size.bit_length()), regular
 
     def derive(self, compute: Callable[[Storage], Storage]) -> View:
         """A view of new arrays computed from these, on their library's threads or stream."""
@@ -142,7 +151,7 @@ class View:
         return View(
             pattern.holding(val),
             library or self.library,
-            _always,
+            always,
             _cannot_renew,
             owned=True,
             sealed=True,

@@ -12,7 +12,7 @@ from typing import Any
 from ust.codegen import cache as kernel_cache
 from ust.codegen.expression import Assignment
 from ust.formats.axes import Dimension
-from ust.planner import overrides, threads
+from ust.planner import kept, overrides
 from ust.planner.formulas import steps
 from ust.planner.gpu_schedules import is_repeatable
 from ust.planner.pipelines.fusion import Fusion
@@ -105,8 +105,7 @@ def folder() -> Path:
 
 def _rebind() -> None:
     binding.retire()
-    for callback in threads.on_change:
-        callback()
+    kept.forget()
 
 
 def _keyed(document: Document) -> Iterator[tuple[str, Group]]:

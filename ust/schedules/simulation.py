@@ -35,7 +35,11 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 _SCALAR: dict[str, Callable[..., Any]] = {"min": min, "max": max}
 
 
-def simulate(stages: Sequence[Stage], find: Callable[[Place, ir.Buffer], Memory]) -> None:
+def simulate(
+    stages: Sequence[Stage],
+    find: Callable[[Place, ir.Buffer], Memory],
+    inputs: Mapping[str, Any] = {},
+) -> None:
     """Raises a `Fault` on a stray access, or if tasks of one stage touch what another writes."""
     for stage in stages:
         run, written = _compiled(stage.kernel), dict[int, Memory]()
@@ -46,17 +50,15 @@ def simulate(stages: Sequence[Stage], find: Callable[[Place, ir.Buffer], Memory]
 
         for task in range(stage.tasks * all(stage.grid)):
             values: Values = {_FUEL: _MOST_STATEMENTS, _TASK_ENDS: end_task}
-            scalars = {**stage.scalars, ir.THREAD.name: 0}
             for parameter in stage.kernel.parameters:
-                is_buffer = isinstance(parameter, ir.Buffer)
-                value: Any = (stage.buffers if is_buffer else scalars)[parameter.name]
-                value = value[task] if isinstance(value, list) else value
-                if isinstance(parameter, ir.Buffer):
-                    memory = find(value, parameter)
-                    value = memory, memory.origin + value.offset
-                    if parameter.writable and id(memory) not in written:
-                        written[id(memory)] = memory.start_stage()
-                values[parameter.name] = value
+                name = parameter.name
+                if not isinstance(parameter, ir.Buffer):
+                    values[name] = 0 if parameter == ir.THREAD else stage.scalar(name, task, inputs)
+                    continue
+                memory = find(place := stage.place(name, task, inputs), parameter)
+                values[name] = memory, memory.origin + place.offset
+                if parameter.writable and id(memory) not in written:
+                    written[id(memory)] = memory.start_stage()
             with np.errstate(all="ignore"):
                 run(values)
             end_task()
@@ -64,9 +66,13 @@ def simulate(stages: Sequence[Stage], find: Callable[[Place, ir.Buffer], Memory]
             memory.end_stage()
 
 
-def in_place(stages: Sequence[Stage], inputs: Sequence[str], brief: bool) -> Callable[[], None]:
-    """What `launch.prepare` gives, for stages whose buffers are all arrays."""
-    return lambda: simulate(stages, lambda place, buffer: Memory.over(place.memory, buffer.name))  # type: ignore[arg-type]
+def in_place(stages: Sequence[Stage], inputs: Sequence[str], brief: bool) -> Callable[..., None]:
+    """What `launch.prepare` gives, for calls whose buffers are all arrays."""
+
+    def find(place: Any, buffer: ir.Buffer) -> Memory:
+        return Memory.over(place.memory, buffer.name)
+
+    return lambda *given: simulate(stages, find, dict(zip(inputs, given)))
 
 
 @lru_cache(maxsize=256)

@@ -13,7 +13,7 @@ import torch
 
 from ust.formats.dtypes import Array, narrowest_index_type
 from ust.formats.format import TensorFormat
-from ust.planner import threads
+from ust.planner import kept
 from ust.planner.candidates import Candidate
 from ust.planner.pipelines.layers import OverTokens
 from ust.planner.pipelines.regularity import by_length
@@ -180,4 +180,4 @@ def _forget_programs() -> None:
         layout.planned.clear()
 
 
-threads.on_change.append(_forget_programs)
+kept.on_forget.append(_forget_programs)
