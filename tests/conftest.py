@@ -3,6 +3,7 @@ import shutil
 from importlib import import_module
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16")
+import mock_cusparse
 import pytest
 import stand_in
 from guard_pages import guarding
@@ -72,6 +73,27 @@ def gpu(has_gpu, monkeypatch):
     monkeypatch.setattr(nvrtc, "cubin", lambda name, source, gpu: source.encode())
     with stand_in.installed() as activity:
         yield activity
+
+
+@pytest.fixture
+def cupy(gpu):
+    return import_module("cupy")
+
+
+@pytest.fixture
+def record(gpu):
+    if gpu is None:
+        pytest.skip("only the stand-in keeps a record")
+    return gpu
+
+
+@pytest.fixture
+def cusparse(gpu, monkeypatch):
+    """The mock, with its record of calls, or None for the real library."""
+    if gpu is None:
+        pytest.importorskip("nvmath.bindings.cusparse")
+        return None
+    return mock_cusparse.install(monkeypatch)
 
 
 @pytest.fixture

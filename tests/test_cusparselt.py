@@ -3,7 +3,6 @@
 import gc
 import re
 import sys
-from importlib import import_module
 
 import mock_cusparse
 import mock_cusparselt
@@ -30,11 +29,6 @@ def library(gpu, monkeypatch):
 @pytest.fixture
 def mock(library):
     return library or pytest.skip("only the mock keeps a record")
-
-
-@pytest.fixture
-def cupy(gpu):
-    return import_module("cupy")
 
 
 def numbers(shape, dtype="float16", seed=0):
