@@ -1,121 +1,28 @@
-"""`ust.superoptimize` as its users call it."""
-
-import gc
-import io
-import pickle
-import sys
-import threading
-import types
-import weakref
-from collections import namedtuple
+"""What `ust.superoptimize` gives: on hard values, in any format and type, and with gradients."""
 
 import numpy as np
 import pytest
 import scipy.sparse
 import scipy.special
 import torch
-from processes import script
-from random_programs import RandomProgram
+from program_support import (
+    RANDOM,
+    attention,
+    close,
+    dense,
+    dense_attention,
+    favour_plans,
+    sampled,
+    sparse,
+    squared_error,
+)
 
 import ust
-from ust.superopt import search
-from ust.superopt.rules import RULES, Rule
-from ust.superoptimizer import Settings, Superoptimized, tuning
-from ust.superoptimizer.tuning import Tuner
-
-RANDOM = np.random.default_rng(0)
 
 
 @pytest.fixture(autouse=True)
-def fused_plans_win(monkeypatch, request):
-    """At these sizes the race is one of overheads, and the plans are what is to be tested."""
-    monkeypatch.setattr(tuning, "_FEWEST_TIMED", 1)
-    if "races" not in request.node.name:
-        monkeypatch.setattr(Tuner, "_baselines", lambda self, entrants: ())
-
-
-def dense(*shape, dtype=np.float32):
-    return RANDOM.standard_normal(shape).astype(dtype)
-
-
-def sparse(rows, columns, density=0.1):
-    """With empty rows."""
-    stored = (RANDOM.random((rows, columns)) < density) & (np.arange(rows) % 5 != 2)[:, None]
-    return scipy.sparse.csr_array(dense(rows, columns) * stored)
-
-
-def close(found, expected, tolerance=2e-5):
-    found, expected = ust.asarray(found).to("cpu").to_numpy(), np.asarray(expected)
-    assert found.shape == expected.shape
-    scale = abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(found.astype(float), expected, rtol=0, atol=tolerance * scale)
-
-
-def attention(Q, K, V, M):
-    return ust.softmax(Q @ K.T, mask=M) @ V
-
-
-def dense_attention(Q, K, V, M):
-    logits = np.where(M.toarray() != 0, Q.astype(float) @ K.T, -np.inf)
-    with np.errstate(invalid="ignore"):
-        return np.nan_to_num(scipy.special.softmax(logits, axis=-1)) @ V
-
-
-def sampled(S, U, V):
-    return (S * (U @ V.T)) @ V
-
-
-def squared_error(S, U, V):
-    return ust.sum((S - U @ V.T) ** 2)
-
-
-@ust.superoptimize
-def layer(X, W):
-    """A docstring."""
-    return ust.relu(X @ W)
-
-
-def test_the_report_tells_the_whole_story():
-    S, U, V = sparse(200, 200), dense(200, 16), dense(200, 16)
-    fast = ust.superoptimize(sampled)
-    with pytest.raises(RuntimeError, match="first call"):
-        fast.report  # noqa: B018
-    close(fast(S, U, V), (S.toarray() * (U @ V.T)) @ V)
-    report = fast.report
-    assert "S[i, k] * sum[" in report.before
-    assert "on the pattern of S[i, k]" in report.after
-    assert "restrict to a pattern" in report.rewrites
-    assert "nse_S" in report.cost["gathered"]
-    assert report.proved
-    assert sum(report.generated.values()) > report.kept >= report.verified >= report.timed >= 1
-    assert report.pruned["dominance"]
-    assert all(
-        word in str(report) for word in ("Before", "After", "proved equal", "generated", "pruned")
-    )
-
-
-def test_it_races_the_function_as_written():
-    A, B, x = dense(600, 600), dense(600, 600), dense(600)
-    fast = ust.superoptimize(lambda A, B, x: A @ B @ x)
-    close(fast(A, B, x), A.astype(float) @ B @ x)
-    times = {trial.name: trial.seconds for trial in fast.report.trials}
-    assert times["unfused"]
-    assert fast.report.trials[fast.report.chosen].seconds <= times["unfused"]
-
-
-def test_it_races_and_keeps_a_function_that_nothing_beats(monkeypatch):
-    def timed(self, entrant):
-        entrant.trial.seconds = 1.0 if entrant.trial.name == "unfused" else 2.0
-        return entrant
-
-    monkeypatch.setattr(Tuner, "_timed", timed)
-    A, X = sparse(30, 30), dense(30, 5)
-    fast = ust.superoptimize(lambda A, X: (A @ X + 7, A * 2))
-    for _ in range(2):
-        total, doubled = fast(A, X)
-        close(total, A @ X + 7)
-        assert isinstance(doubled, ust.Tensor)
-    assert fast.report.after == "unfused"
+def plans_win(monkeypatch):
+    favour_plans(monkeypatch)
 
 
 @pytest.mark.parametrize("scale", [1, 1e3, 1e12])
@@ -194,16 +101,6 @@ def test_values_that_are_not_finite_spread_as_written(poisoned, value):
     operands[poisoned][3, 1] = value
     with np.errstate(invalid="ignore"):
         close(fast(A, **operands), A @ operands["X"] @ operands["W"])
-
-
-def test_a_first_call_with_a_nan_settles_nothing():
-    A, X, W = sparse(300, 300, 0.02), dense(300, 64), dense(64, 5)
-    fast = ust.superoptimize(lambda A, X, W: A @ X @ W * 2)
-    close(fast(A, X, W * np.nan), np.full((300, 5), np.nan))
-    assert not fast.report.is_fused
-    for _ in range(3):
-        close(fast(A, X, W), A @ X @ W * 2)
-    assert fast.report.is_fused
 
 
 def test_rows_without_entries_are_not_divided_by_zero():
@@ -294,231 +191,3 @@ def test_a_gpu_runs_the_same_plans(gpu):
     assert isinstance(result, cupy.ndarray)
     assert fast.report.is_fused
     close(result, dense_attention(Q, K, V, M))
-
-
-def test_a_new_shape_needs_no_new_search(monkeypatch):
-    fast = ust.superoptimize(lambda A, X, W: ust.tanh(A @ X @ W))
-    fast(sparse(300, 300), dense(300, 64), dense(64, 4))
-    narrowing = fast.report.after
-    monkeypatch.setattr(search, "search", None)
-    A, X, W = sparse(500, 400), dense(400, 4), dense(4, 64)
-    close(fast(A, X, W), np.tanh(A @ X @ W))
-    assert fast.report.searched_before
-    assert narrowing.index("W[") < narrowing.index("A[")
-    assert fast.report.after.index("A[") < fast.report.after.index("W[")
-
-
-def test_a_second_process_finds_everything_on_disk(tmp_path):
-    program = """
-        import numpy as np, ust
-        X = np.random.default_rng(0).standard_normal((300, 8))
-        fast = ust.superoptimize(lambda X: (X @ X.T) @ X)
-        assert np.allclose(fast(X), X @ X.T @ X)
-        print(fast.report.searched_before, fast.report.tuned_before, fast.report.after)
-    """
-    first, second = (script(program, UST_CACHE_DIR=tmp_path, PYTHONHASHSEED=n) for n in (1, 2))
-    assert first.startswith("False False")
-    assert second == first.replace("False False", "True True")
-
-
-def test_an_interrupted_search_leaves_nothing_behind():
-    interrupts = [KeyboardInterrupt]
-
-    def interrupting(graph, node):
-        if interrupts:
-            raise interrupts.pop()
-        return ()
-
-    rules = (*RULES, Rule("interrupting", RULES[0].operator, interrupting))
-    fast, X = Superoptimized(lambda X: (X @ X.T) @ X, Settings(rules=rules)), dense(200, 4)
-    with pytest.raises(KeyboardInterrupt):
-        fast(X)
-    close(fast(X), X @ X.T @ X)
-    assert not fast.report.searched_before
-
-
-def test_a_wrong_rule_never_wins():
-    def forgetful(graph, node):
-        """exp(x) = x"""
-        yield graph.scaled(node.operands[0], 3)
-
-    settings = Settings(rules=(*RULES, Rule("forgetful", "exp", forgetful)))
-    fast, X = Superoptimized(lambda X: ust.exp(X) @ X.T, settings), dense(50, 50)
-    close(fast(X), np.exp(X) @ X.T)
-    assert any(trial.note == "differs in finite fields" for trial in fast.report.trials)
-
-
-def test_a_terminal_gets_a_progress_bar(monkeypatch):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
-
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(sys, "stderr", Terminal())
-    ust.superoptimize(lambda x: ust.sum(ust.cos(x)))(dense(9))
-    assert "Superoptimizing" in sys.stderr.getvalue()
-
-
-def test_nothing_that_the_function_reads_goes_stale():
-    X, state = dense(6, 6), namedtuple("State", "W")(dense(6, 6))
-    scale, bias = 3.0, dense(6)
-    captures = ust.superoptimize(lambda X: X @ (state.W * 2) + bias)
-    scaled = ust.superoptimize(lambda X, more, power=1: (X @ more["W"][0]) ** power * scale)
-    for W in (X, dense(6, 6)):  # at first, one array is both arguments
-        close(captures(X), X @ (state.W * 2) + bias)
-        close(scaled(X, {"W": [W]}), X @ W * scale)
-        close(scaled(X, {"W": [W]}, power=2), (X @ W) ** 2 * scale)
-        state.W[0] += 1
-        scale, bias = 5.0, dense(6)
-
-
-SCALE = 3.0
-
-
-def scaled_by_a_global(X):
-    return X * SCALE
-
-
-def test_no_number_goes_stale_wherever_it_is(monkeypatch):
-    class Options:
-        scale = 3.0
-
-    module, table, array = types.ModuleType("options"), {}, np.zeros(2)
-    inner = ust.superoptimize(scaled_by_a_global)
-    functions = [
-        lambda X, _: scaled_by_a_global(X),
-        lambda X, _: inner(X),
-        lambda X, _: sum(X * SCALE / 2 for _ in range(2)),
-        lambda X, _: X * Options.scale,
-        lambda X, given: X * given.scale,
-        lambda X, _: X * module.scale,
-        lambda X, _: X * table["scale"],
-        lambda X, _, table=table: X * table["scale"],
-        lambda X, _: X * float(array.max()),
-    ]
-    X, fast = dense(6), [ust.superoptimize(each, budget=1) for each in functions]
-    for scale in (3.0, 5.0):
-        monkeypatch.setitem(globals(), "SCALE", scale)
-        Options.scale = module.scale = table["scale"] = array[0] = scale
-        for n, each in enumerate(fast):
-            close(each(X, Options if n == 4 else None), X * scale)
-
-
-def test_helpers_and_libraries_cost_no_new_trace(monkeypatch):
-    def function(X):
-        return ust.relu(np.tanh(scaled_by_a_global(X)).astype(np.float32)) + later
-
-    fast, X = ust.superoptimize(function, budget=1), dense(6)
-    later = 4.0
-    expected = fast(X)
-    monkeypatch.setattr(Superoptimized, "_trace", None)
-    close(fast(X), expected)
-
-
-@pytest.mark.parametrize("format", ["lil", "dok"])
-def test_a_sparse_operand_that_is_copied_is_copied_again(format):
-    S, U = sparse(30, 30).asformat(format), dense(30, 4)
-    fast = ust.superoptimize(sampled, budget=1)
-    for value in (3, 9):
-        S[2, 1] = value
-        close(fast(S, U, U), (S.toarray() * (U @ U.T)) @ U)
-
-
-def test_what_would_differ_on_real_arrays_is_refused():
-    def shifted(X, copies):
-        Y = X * 3 if copies else X.T
-        Y += 1
-        return Y
-
-    X, fast = dense(4, 4), ust.superoptimize(shifted, budget=1)
-    for copies in (True, False):
-        with pytest.raises(TypeError, match="in place"):
-            fast(X, copies)
-    with pytest.raises(TypeError, match="matrix product for a csr_matrix"):
-        ust.superoptimize(lambda S, X: S * X)(scipy.sparse.csr_matrix(X), X)
-    with pytest.raises(TypeError, match=r"write \.mT"):
-        ust.superoptimize(lambda X: X.transpose(-2, -1))(torch.from_numpy(X))
-
-
-def test_it_races_again_if_the_winner_on_disk_was_another_function(monkeypatch):
-    def timed(self, entrant):
-        entrant.trial.seconds = 1.0 if entrant.trial.name == "unfused" else 2.0
-        return entrant
-
-    monkeypatch.setattr(Tuner, "_timed", timed)
-    X = torch.randn(7, 3)
-    runs = ust.superoptimize(lambda X: ust.cos(X) * 7, budget=1)
-    cannot = ust.superoptimize(lambda X: ust.cos(X.astype("float32")) * 7, budget=1)
-    for fast in (runs, cannot):
-        close(fast(X), X.cos() * 7)
-    assert runs.report.before == cannot.report.before
-    assert runs.report.after == "unfused" != cannot.report.after
-
-
-def test_a_sparse_operand_is_read_live():
-    S, U, fast = sparse(30, 30), dense(30, 4), ust.superoptimize(sampled)
-    for change in (lambda: None, lambda: S.data.__imul__(2), lambda: S.setdiag(1)):
-        change()
-        close(fast(S, U, U), (S.toarray() * (U @ U.T)) @ U)
-
-
-def test_no_argument_is_kept_alive():
-    fast, S, U = ust.superoptimize(sampled), ust.asarray(sparse(30, 30)), dense(30, 4)
-    fast(S, U, U + 1)
-    references = weakref.ref(S), weakref.ref(U)
-    del S, U
-    gc.collect()
-    assert [reference() for reference in references] == [None, None]
-
-
-def test_decorators_methods_nesting_and_pickles():
-    class Model:
-        W = dense(5, 5)
-
-        @ust.superoptimize(budget=5)
-        def forward(self, X):
-            return layer(X, self.W) + 1
-
-    model, X = Model(), dense(4, 5)
-    for _ in range(2):
-        model.W = dense(5, 5)
-        close(model.forward(X), np.maximum(X @ model.W, 0) + 1)
-    assert layer.__doc__ == "A docstring."
-    assert pickle.loads(pickle.dumps(layer)) is layer
-    S, U = sparse(9, 9), dense(9, 2)
-    close(
-        pickle.loads(pickle.dumps(ust.superoptimize(sampled)))(S, U, U),
-        (S.toarray() * (U @ U.T)) @ U,
-    )
-
-
-def test_threads_share_a_function():
-    fast, M, found = ust.superoptimize(attention), sparse(150, 150), {}
-    inputs = [[dense(150, 16) for _ in range(3)] for _ in range(4)]
-
-    def work(n):
-        found[n] = [fast(*inputs[n], M) for _ in range(20)]
-
-    threads = [threading.Thread(target=work, args=(n,)) for n in range(4)]
-    for action in (threading.Thread.start, threading.Thread.join):
-        list(map(action, threads))
-    for n, each in enumerate(inputs):
-        close(np.array(found[n]), [dense_attention(*each, M)] * 20)
-
-
-@pytest.mark.parametrize("seed", range(100, 104))
-def test_it_races_random_programs(seed):
-    program = RandomProgram(seed, depth=2)
-    for found, expected in zip(ust.superoptimize(program)(*program.arguments), program.expected()):
-        close(found, expected, 1e-9)
-
-
-def test_errors():
-    with pytest.raises(ValueError, match="positive number of seconds"):
-        ust.superoptimize(sampled, budget=0)
-    with pytest.raises(TypeError, match="takes a function"):
-        ust.superoptimize(3)
-    with pytest.raises(TypeError, match="returns arrays, not NoneType"):
-        ust.superoptimize(lambda x: None)(dense(2))
-    with pytest.raises(TypeError, match="cannot branch"):
-        ust.superoptimize(lambda x: x if ust.sum(x) > 0 else -x)(dense(2))

@@ -29,7 +29,7 @@ WINNERS = [
 
 
 @pytest.fixture(autouse=True)
-def fresh_cache(monkeypatch, tmp_path, request):
+def fresh_cache(monkeypatch, tmp_path):
     """Kernels stay loaded, but no earlier test's choice is remembered."""
     monkeypatch.setenv("UST_CACHE_DIR", str(tmp_path))
 
@@ -128,7 +128,7 @@ def test_the_choice_is_remembered_for_a_pattern(favour, monkeypatch):
     source, x = matrix()
     formats = favour("diai")
     assert not ust.tune(source, x, formats).report.remembered
-    monkeypatch.setattr(race.Race, "_race", lambda _: pytest.fail("it raced again"))
+    monkeypatch.setattr(race.Race, "_race", lambda *_: pytest.fail("it raced again"))
     again = ust.tune(source * 3, x, formats)
     assert again.report.remembered
     assert_same(again @ x, 3 * source @ x)

@@ -1,6 +1,6 @@
 """From formulas and example operands to a callable."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,9 @@ from ust.superopt.search import Settings
 from .. import gradients
 from .execution import Executable, results_of
 from .problems import Problem
+from .race import Results
 from .report import UNFUSED, Report
-from .tuning import Tuner
+from .tuning import tune
 
 
 class Optimized:
@@ -23,6 +24,7 @@ class Optimized:
         self.formulas, self.executable, self.report = formulas, executable, report
         # Whether the caller's own `unfused` won, and should be called instead.
         self.runs_unfused = report.after == UNFUSED
+        self.is_settled = report.settled
 
     def __call__(self, operands: Mapping[str, Any]) -> list[Any]:
         if not gradients.wanted(*operands.values()):
@@ -42,14 +44,14 @@ def optimize(
     formulas: Sequence[Formula],
     operands: Mapping[str, Any],
     settings: Settings = Settings(),  # noqa: B008 (it is immutable)
-    unfused: Callable[[], Sequence[Any]] | None = None,
+    unfused: Results | None = None,
 ) -> Optimized:
     """The fastest way that is found to evaluate the formulas, which share their operands' names.
 
     `unfused` gives the results for these operands one operation at a time, and joins the race.
     """
     with gradients.paused():
-        executable, report = Tuner(Problem(formulas, operands), settings, unfused).run()
+        executable, report = tune(Problem(formulas, operands), settings, unfused)
     if executable is not None:
         executable.problem.release()
     return Optimized(formulas, executable, report)

@@ -1,21 +1,29 @@
 """What the superoptimizer was given, what it tried and what it chose."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from textwrap import indent
 
+from ust.planner.formulas.formula import Formula
+
 from ..timing import format_seconds
+from ..trials import standings
 
 UNFUSED, PLANNED = "unfused", "the planner alone"
+# As a trace names operands and results, by themselves or after an underscore.
+_NAME = re.compile(r"(?<![A-Za-z0-9])([A-Z]\d*|c\d+|out\d+)\b")
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     name: str
     estimate: float | None = None  # seconds
     seconds: float | None = None
     note: str = ""  # why it was not timed, or not chosen
+
+    def __str__(self) -> str:
+        return f"{format_seconds(self.estimate) if self.estimate else '-':>9}  {self.name}"
 
 
 @dataclass(repr=False)
@@ -38,6 +46,12 @@ class Report:
     searched_before: bool = False
     tuned_before: bool = False
     settled: bool = True  # false if a NaN in the operands kept some plans from being timed
+    earlier: "list[Report]" = field(default_factory=list)  # of the other stages of a deep program
+
+    @classmethod
+    def of_planner(cls, formulas: Sequence[Formula]) -> "Report":
+        """For formulas that were not searched."""
+        return cls("\n".join(map(str, formulas)))
 
     @property
     def is_fused(self) -> bool:
@@ -59,14 +73,23 @@ class Report:
         """With the user's own names for the operands."""
 
         def named(text: str) -> str:
-            return re.sub(
-                r"(?<![A-Za-z0-9])([A-Z]\d*|c\d+)\b", lambda x: names.get(x[0], x[0]), text
-            )
+            return _NAME.sub(lambda found: names.get(found[0], found[0]), text)
 
-        cost = {part: named(polynomial) for part, polynomial in self.cost.items()}
-        return replace(self, before=named(self.before), after=named(self.after), cost=cost)
+        return replace(
+            self,
+            before=named(self.before),
+            after=named(self.after),
+            cost={part: named(polynomial) for part, polynomial in self.cost.items()},
+            earlier=[each.with_names(names) for each in self.earlier],
+        )
 
     def __repr__(self) -> str:
+        if not self.earlier:
+            return _joined(self._sections())
+        stages = enumerate([*self.earlier, self], 1)
+        return _joined({f"Stage {n}": _joined(each._sections()) for n, each in stages})
+
+    def _sections(self) -> dict[str, str]:
         sections = {"Before": self.before, "After": self.after}
         if self.is_fused:
             sections["Rewrites"] = ", ".join(self.rewrites) or "none"
@@ -87,20 +110,13 @@ class Report:
         if self.trials:
             gain = f", {self.speedup:.2f}x the unfused" if self.speedup else ""
             title = f"Tuning, {_took(self.tuning_seconds, self.tuned_before)}{gain}"
-            sections[title] = "\n".join(["      time  estimate", *self._rows()])
-        return "\n".join(f"{title}:\n{indent(text, '  ')}" for title, text in sections.items())
+            rows = [(each.seconds, str(each), each.note) for each in self.trials]
+            sections[title] = "\n".join(standings(rows, self.chosen, f"{'estimate':>9}"))
+        return sections
 
-    def _rows(self) -> list[str]:
-        rows = []
-        for n, trial in sorted(enumerate(self.trials), key=lambda x: x[1].seconds or float("inf")):
-            time, estimate = (
-                format_seconds(x) if x else "-" for x in (trial.seconds, trial.estimate)
-            )
-            note = f"  [{trial.note}]" * bool(trial.note)
-            rows.append(
-                f"{'*' if n == self.chosen else ' '} {time:>8} {estimate:>9}  {trial.name}{note}"
-            )
-        return rows
+
+def _joined(sections: Mapping[str, str]) -> str:
+    return "\n".join(f"{title}:\n{indent(text, '  ')}" for title, text in sections.items())
 
 
 def _listed(values: Mapping[str, int], form: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-_IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), np.number, np.bool_, np.dtype)
+IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), np.number, np.bool_, np.dtype)
 # Their functions depend on their arguments alone, apart from those in the next line.
 _LIBRARIES = {"ust", "numpy", "scipy", "torch", "cupy", "math", "builtins", "_operator", "operator"}
 _IMPURE = {"random", "eval", "globals", "input", "open", "__import__"}
@@ -56,7 +56,7 @@ class Surroundings:
 
 def is_constant(value: Any) -> bool:
     """Whether it is a plain value, or a module, class or function of a library of arrays."""
-    if isinstance(value, (*_IMMUTABLE, np.ufunc)):
+    if isinstance(value, (*IMMUTABLE, np.ufunc)):
         return True
     if isinstance(value, ModuleType):
         home = value.__name__

@@ -60,9 +60,8 @@ def tune(
     with library.working():
         array = library.array(dense)
         other = library.adopt(module_of(array).ones(shape, array.dtype))
-    return _tune(tensor, dense, own, budget / 2).with_mirror(
-        _tune(tensor.T, other, own, budget / 2)
-    )
+    tuned = _tune(tensor, dense, own, budget / 2)
+    return tuned.with_mirror(_tune(tensor.T, other, own, budget / 2))
 
 
 def _tune(tensor: Tensor, dense: Any, formats: list[TensorFormat], budget: float) -> Tuned:

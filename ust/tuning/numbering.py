@@ -37,9 +37,7 @@ class Numbering:
             if not numbered.format.is_unique:
                 listed = conversion.listed(numbered)
                 self._duplicates = listed.val - 1, splitting.groups(listed, listed.format.axes)[0]
-            entries = conversion.convert(
-                numbered, as_format("coo", tensor.ndim), numbered.val.dtype
-            )
+            entries = _listed(numbered)
             if self._duplicates is not None:
                 entries = replace(entries, val=self._numbers(len(entries.val)))
         self.entries = Tensor(View.of(entries, self.library))
@@ -69,15 +67,12 @@ class Numbering:
         pieces, start = [], 0
         for n, part in enumerate(tensor.parts):
             storage = part._own()
-            numbered = self._numbered(storage)
-            listed = conversion.convert(numbered, coo, numbered.val.dtype)
-            coords, slots = [level["crd"] for level in listed.indices], listed.val - 1
+            listed = _listed(self._numbered(storage))
+            coords, slots = _coordinates(listed), listed.val - 1
             if selections:
                 places = module.zeros(part.nse, np.int64)
                 places[slots] = module.arange(len(slots))
-                slots, stored = (
-                    level["crd"] for level in selections[n].convert("coo")._own().indices
-                )
+                slots, stored = _coordinates(selections[n].convert("coo")._own())
                 coords = [column[places[slots]] for column in coords]
                 first = module.unique(slots, return_index=True)[1]  # takes its duplicates' total
                 values[stored[first]] = storage.val.reshape(-1)[slots[first]]
@@ -106,3 +101,11 @@ class Numbering:
         here = slots[entry] >= 0
         coords = slots[entry[here]], stored[here]
         return from_coords(coords, module.ones(len(coords[0]), bool), shape, "csr")
+
+
+def _listed(storage: Storage) -> Storage:
+    return conversion.convert(storage, as_format("coo", len(storage.shape)), storage.val.dtype)
+
+
+def _coordinates(listed: Storage) -> list[Array]:
+    return [level["crd"] for level in listed.indices]

@@ -1,10 +1,8 @@
 """Ranking candidates by the cost model, and timing the best of them within a budget."""
 
-import json
 import math
-import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -13,35 +11,28 @@ from typing import Any
 import numpy as np
 
 from ust.codegen import cache
-from ust.codegen.cuda.launch import gpu
-from ust.codegen.target import host
 from ust.formats.format import TensorFormat
 from ust.planner import costs, memory
 from ust.planner.candidates import Candidate, candidates
 from ust.planner.problem import Hints
-from ust.planner.threads import get_num_threads
 
+from .. import trials
 from ..interop import View, library_of
 from ..sums import Sum
 from ..tensor import Tensor
-from ..timing import take_turn
 from .numbering import Numbering
 from .report import Report, Trial
 
-_PLAUSIBLE = 4.0  # times the best estimate, within which a candidate is timed
 _FINALISTS, _ROUNDS = 4, 5
-_TURN = {"warm_up": 0.002, "timed": 0.003}
-_MARGIN = 1.02  # by which a candidate must beat the input's own layout
 
 
 class _Entrant(Sum):
-    """A candidate with ones for values, whose products are checked as a tuned tensor's will be."""
+    """A candidate with fill, whose products are checked as a tuned tensor's will be."""
 
-    __slots__ = ("hidden",)
-    hidden: bool
+    __slots__ = ()
 
     def _has_hidden_fill(self) -> bool:
-        return self.hidden
+        return True
 
 
 class Race:
@@ -54,9 +45,8 @@ class Race:
         budget: float,
     ) -> None:
         self.dense, self.budget, self.library = dense, budget, library_of(dense)
-        self.columns = (
-            1 if dense.ndim == 1 else max(1, math.prod(dense.shape) // max(tensor.shape[-1], 1))
-        )
+        columns = math.prod(dense.shape) // max(tensor.shape[-1], 1)
+        self.columns = max(columns, 1) if dense.ndim > 1 else 1
         self.started = perf_counter() - cache.compile_seconds()
         entries = numbering.entries._own()
         with numbering.library.working():
@@ -73,28 +63,26 @@ class Race:
         self.trials = [Trial(str(each.format), str(each.hints)) for each in self.candidates]
 
     def run(self) -> tuple[Candidate, Report]:
-        fresh: list[Report] = []
+        def race() -> dict[str, Any]:
+            with trials.progress_bar("Tuning") as progress:
+                return self._race(progress).to_json()
 
-        def race() -> bytes:
-            fresh.append(self._race())
-            return json.dumps(fresh[0].to_json()).encode()
-
-        stored = cache.fetch("a tuning", self._key(), race, compiles=False)
-        report = fresh[0] if fresh else Report.from_json(json.loads(stored) | {"remembered": True})
+        fields, is_earlier = trials.remembered("a tuning", self._key(), race)
+        report = Report.from_json(fields | {"remembered": is_earlier})
         return self.candidates[report.chosen], report
 
-    def _key(self) -> str:
+    def _key(self) -> object:
         pattern = [zlib.crc32(np.ascontiguousarray(column).data) for column in self.coordinates]
-        device, array = self.library.device, self.library.array(self.dense)
-        machine = (host(), get_num_threads()) if device is None else gpu(device)
+        array, machine = self.library.array(self.dense), trials.machine(self.library.device)
         sparse = pattern, self.pattern.shape, self.pattern.nse, self.pattern.dtype
         dense = array.dtype, array.shape, array.strides, self.library.row_major
-        return repr((sparse, dense, machine, list(map(str, self.candidates)), self.budget))
+        return sparse, dense, machine, list(map(str, self.candidates)), self.budget
 
-    def _race(self) -> Report:
+    def _race(self, progress: Callable[[str, float], None]) -> Report:
         finalists: dict[int, Tensor] = {}
-        longest = 0.0
-        for n in _with_progress(self._ranked()):
+        ranked, longest = self._ranked(), 0.0
+        for done, n in enumerate(ranked):
+            progress("timing", done / len(ranked))
             trial, before = self.trials[n], self._elapsed()
             # Leave time for one more like the slowest so far, and for the final.
             expected = longest * _build_cost(self.candidates[n])
@@ -118,66 +106,56 @@ class Race:
                 self.trials[n].seconds = min(self._seconds(n), self._turn(entrant))
             if self._elapsed() > self.budget:
                 break
-        chosen = min(finalists, key=lambda n: self._seconds(n) * (_MARGIN if n else 1))
+        chosen = min(finalists, key=lambda n: self._seconds(n) * (trials.MARGIN if n else 1))
         return Report(self._described(), self.trials, chosen, self._elapsed())
 
     def _ranked(self) -> list[int]:
         """The candidates to time, in order."""
-        sample = costs.Sample(self.coordinates, self.pattern.shape, self.pattern.dtype)
-        estimates: dict[int, float] = {}
-        for n, (trial, (format, hints)) in enumerate(zip(self.trials, self.candidates)):
-            if (
-                n
-                and self.library.device is not None
-                and (hints != Hints() or any(part.has_fill for part in format.parts))
-            ):
-                trial.note = "for a CPU only"
-                continue
-            try:
-                estimates[n], nbytes = costs.nanoseconds(
-                    sample, format, self.columns, hints.tile or 16
-                )
-            except (ValueError, MemoryError):  # the race itself will say why
-                estimates[n], nbytes = math.inf, 0
-            if n and nbytes > min(memory.PHYSICAL / 4, 64 * self.pattern.nbytes + 2**20):
-                trial.note, trial.nbytes = "mostly fill", int(nbytes)
-                del estimates[n]
-        best, ranked = min(estimates.values()), []
+        estimates = self._estimates()
+        limit = math.inf if self.budget == math.inf else trials.PLAUSIBLE * min(estimates.values())
+        ranked = []
         for n in sorted(estimates, key=lambda n: (n > 0, n >= self.asked, estimates[n])):
-            self.trials[n].estimate = (
-                estimates[n] / estimates[0] if 0 < estimates[0] < math.inf > estimates[n] else None
-            )
-            if n < self.asked or estimates[n] <= _PLAUSIBLE * best or self.budget == math.inf:
+            if 0 < estimates[0] < math.inf and estimates[n] < math.inf:
+                self.trials[n].estimate = estimates[n] / estimates[0]
+            if n < self.asked or estimates[n] <= limit:
                 ranked.append(n)
             else:
                 self.trials[n].note = "estimated too slow"
         return ranked
 
+    def _estimates(self) -> dict[int, float]:
+        """Nanoseconds, for the input's layout and for the other candidates that could serve."""
+        sample = costs.Sample(self.coordinates, self.pattern.shape, self.pattern.dtype)
+        most_bytes = min(memory.PHYSICAL / 4, 64 * self.pattern.nbytes + 2**20)
+        on_gpu, estimates = self.library.device is not None, {}
+        for n, (trial, (format, hints)) in enumerate(zip(self.trials, self.candidates)):
+            if n and on_gpu and (hints != Hints() or _has_fill(format)):
+                trial.note = "for a CPU only"
+                continue
+            try:
+                estimate, nbytes = costs.nanoseconds(sample, format, self.columns, hints.tile or 16)
+            except (ValueError, MemoryError):  # the race itself will say why
+                estimate, nbytes = math.inf, 0
+            if n and nbytes > most_bytes:
+                trial.note, trial.nbytes = "mostly fill", int(nbytes)
+            else:
+                estimates[n] = estimate
+        return estimates
+
     def _entrant(self, candidate: Candidate) -> Tensor:
         converted = self.pattern.convert(candidate.format)
         for part in converted.parts:
             part._current().hints = candidate.hints
-        hidden = converted.nse > self.pattern.nse and any(
-            part.has_fill for part in candidate.format.parts
-        )
-        if hidden and self.library.device is None:
-            converted = entrant = _Entrant(converted.parts)
-            entrant.hidden = True
+        hides_fill = converted.nse > self.pattern.nse and _has_fill(candidate.format)
+        if hides_fill and self.library.device is None:
+            converted = _Entrant(converted.parts)
         before = self._elapsed()
         converted @ self.dense
         self.started += self._elapsed() - before  # the first call generates and loads its code
         return converted
 
     def _turn(self, entrant: Tensor) -> float:
-        if self.library.device is None:
-            return take_turn(partial(entrant.__matmul__, self.dense), **_TURN)
-
-        def batch() -> None:
-            for _ in range(_ROUNDS):
-                entrant @ self.dense
-            self.library.stream().synchronize()
-
-        return take_turn(batch, **_TURN) / _ROUNDS
+        return trials.turn(partial(entrant.__matmul__, self.dense), self.library)
 
     def _seconds(self, n: int) -> float:
         return self.trials[n].seconds or math.inf
@@ -200,14 +178,5 @@ def _build_cost(candidate: Candidate) -> int:
     return 1 if len(candidate.format.parts) == 1 else 12
 
 
-def _with_progress(ranked: list[int]) -> Iterator[int]:
-    steps: Iterable[int] = ranked
-    if sys.stderr is not None and sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import track
-
-        # Redrawn between candidates only, since a thread of its own would disturb the timings.
-        steps = track(
-            ranked, "Tuning", console=Console(stderr=True), transient=True, auto_refresh=False
-        )
-    yield from steps
+def _has_fill(format: TensorFormat) -> bool:
+    return any(part.has_fill for part in format.parts)

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..timing import format_seconds
+from ..trials import standings
 
 
 @dataclass
@@ -14,6 +14,11 @@ class Trial:
     nbytes: int | None = None
     seconds: float | None = None
     note: str = ""  # why it was not timed
+
+    def __str__(self) -> str:
+        estimate = "-" if self.estimate is None else f"{self.estimate:.2f}"
+        nbytes = "-" if self.nbytes is None else f"{self.nbytes:,}"
+        return f"{estimate:>9} {nbytes:>12}  {self.format}{self.hints}"
 
 
 @dataclass(repr=False)
@@ -32,26 +37,15 @@ class Report:
         return before / after if before and after else 1.0
 
     def __repr__(self) -> str:
-        origin = (
-            "remembered from an earlier run"
-            if self.remembered
-            else f"tuned in {self.seconds:.2f} s"
-        )
-        lines = [
-            self.pattern,
-            f"{self.speedup:.2f}x the input; {origin}",
-            "      time  estimate        bytes",
+        origin = f"tuned in {self.seconds:.2f} s"
+        if self.remembered:
+            origin = "remembered from an earlier run"
+        rows = [
+            (trial.seconds, str(trial), trial.note if n else "the input")
+            for n, trial in enumerate(self.trials)
         ]
-        for n, trial in sorted(
-            enumerate(self.trials), key=lambda each: each[1].seconds or float("inf")
-        ):
-            time = format_seconds(trial.seconds) if trial.seconds else "-"
-            estimate = f"{trial.estimate:.2f}" if trial.estimate is not None else "-"
-            nbytes = f"{trial.nbytes:,}" if trial.nbytes is not None else "-"
-            note = "the input" if n == 0 else trial.note
-            described = f"{trial.format}{trial.hints}" + f"  [{note}]" * bool(note)
-            mark = "*" if n == self.chosen else " "
-            lines.append(f"{mark} {time:>8} {estimate:>9} {nbytes:>12}  {described}")
+        lines = [self.pattern, f"{self.speedup:.2f}x the input; {origin}"]
+        lines += standings(rows, self.chosen, f"{'estimate':>9} {'bytes':>12}")
         if self.transposed is not None:
             lines += ["", f"Transposed: {self.transposed!r}"]
         return "\n".join(lines)

@@ -52,7 +52,7 @@ class Tuned(Sum):
             part._current().hints = hints
         with self._view.library.working():
             self._hidden = any(
-                part.format.has_fill and not _real(each).all()
+                part.format.has_fill and not _is_entry(each).all()
                 for part, each in zip(parts, selections)
             )
 
@@ -83,20 +83,19 @@ class Tuned(Sum):
             )
         with library.working():
             array = library.array(flat)
-            kinds = (FLOAT16 if is_bfloat16(each) else each for each in (array.dtype, self.dtype))
-            if not np.can_cast(next(kinds), next(kinds), "same_kind"):
+            given, own = (FLOAT16 if is_bfloat16(x) else x for x in (array.dtype, self.dtype))
+            if not np.can_cast(given, own, "same_kind"):
                 raise TypeError(f"the tensor holds {self.dtype}; cast the {array.dtype} values")
             array = array.astype(self.dtype, copy=False)
-            owners = [self, *self._mirrors]
-            if any(
-                module_of(array).may_share_memory(array, part._own().val)
-                for each in owners
-                for part in each.parts
-            ):
+            targets = [
+                (selection, part._own().val.reshape(-1))
+                for each in (self, *self._mirrors)
+                for part, selection in zip(each.parts, each._selections)
+            ]
+            if any(module_of(array).may_share_memory(array, val) for _, val in targets):
                 array = array.copy()
-            for each in owners:
-                for part, selection in zip(each.parts, each._selections):
-                    operations.matmul(selection, _reals(array), _reals(part._own().val.reshape(-1)))
+            for selection, val in targets:
+                _select(selection, array, val)
 
     def values(self) -> Any:
         """In the original's order, as `set_values` and `with_values` take them."""
@@ -187,10 +186,8 @@ def _check_selections(
     sources = {(each.shape[1], each.device, each.dtype) for each in every}
     if len(sources) != 1 or every[0].dtype != BOOL:
         raise ValueError("the selections must be boolean, and select from the same values")
-    if mirror is not None and (mirror.shape[::-1], mirror.dtype) != (
-        parts[0].shape,
-        parts[0].dtype,
-    ):
+    first = parts[0]
+    if mirror is not None and (mirror.shape[::-1], mirror.dtype) != (first.shape, first.dtype):
         raise ValueError("the transposed copy must have the transposed shape and the same type")
 
 
@@ -202,7 +199,7 @@ def _gathered(bare: View, selection: Tensor, values: View) -> View:
 
     def reload() -> bool:
         with values.library.working():
-            operations.matmul(selection, _reals(source), _reals(val.reshape(-1)))
+            _select(selection, source, val.reshape(-1))
         return True
 
     reload()
@@ -216,6 +213,10 @@ def _gathered(bare: View, selection: Tensor, values: View) -> View:
     )
 
 
+def _select(selection: Tensor, values: Array, slots: Array) -> None:
+    operations.matmul(selection, _reals(values), _reals(slots))
+
+
 def _reals(values: Array) -> Array:
     """Complex values as pairs, since a complex one times infinity has a NaN in it."""
     if values.dtype.kind != "c":
@@ -223,8 +224,8 @@ def _reals(values: Array) -> Array:
     return module_of(values).ascontiguousarray(values).view(values.real.dtype).reshape(-1, 2)
 
 
-def _real(selection: Tensor) -> Any:
-    """Whether each slot holds an entry."""
+def _is_entry(selection: Tensor) -> Any:
+    """For each slot."""
     pos = selection._own().indices[1]["pos"]
     return pos[1:] > pos[:-1]
 
@@ -234,7 +235,7 @@ def _entries(part: Tensor, selection: Tensor) -> Tensor:
     view = part._current()
     storage, module = view.storage, module_of(view.storage.val)
     with view.library.working():
-        numbers = (module.arange(1, part.nse + 1) * _real(selection)).reshape(storage.val.shape)
+        numbers = (module.arange(1, part.nse + 1) * _is_entry(selection)).reshape(storage.val.shape)
         numbered = Tensor(View.of(replace(storage, val=numbers), view.library))
         listed, values = numbered.convert("coo")._current(), storage.val.reshape(-1)
     return Tensor(listed.derive(lambda each: replace(each, val=values[each.val - 1])))
