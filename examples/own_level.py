@@ -14,7 +14,7 @@ from ust.levels import (
     check_length,
     check_offsets,
     module_of,
-    narrowest_index_type,
+    narrow,
     offsets,
 )
 
@@ -43,7 +43,7 @@ class RunLength(Coded, name="run_length"):
         xp, pos = module_of(sizes), offsets(sizes)
         count = int(pos[-1])
         heads = xp.zeros(-(-count // 8) * 8, "uint8")
-        crd = xp.zeros(len(heads), narrowest_index_type(view.origin, view.origin + view.size))
+        crd = xp.zeros(len(heads), narrow(view))
         return Layout({"pos": pos, "runs": pos, "heads": heads, "crd": crd}, pos[:-1], count)
 
     def encode(self, code, view, parent, start, children):

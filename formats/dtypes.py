@@ -50,6 +50,12 @@ def accumulator_type(dtype: DType) -> DType:
     return FLOAT32 if is_half(dtype) else dtype
 
 
+def double_type(dtype: DType) -> DType:
+    """float64 or complex128 for any float, and other types as they are."""
+    kind = accumulator_type(dtype).kind
+    return np.dtype({"f": np.float64, "c": np.complex128}.get(kind, dtype))
+
+
 def index_type(bits: int, signed: bool) -> DType:
     """Narrow indices use their sign bit if they can; wide ones are signed, as in SciPy."""
     return np.dtype(f"{'int' if signed or bits >= 32 else 'uint'}{bits}")

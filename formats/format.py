@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from . import named
 from .axes import Axis, Dimension, standard_dimensions
 from .inverse import NotInvertible, invert
-from .levels import LEVEL_TYPES, Coded, Compressed, Dense, Level
+from .levels import LEVEL_TYPES, Compressed, Dense, Level
 from .nvmath_formats import as_text
 from .parser import FormatError, parse, terms
 
@@ -56,34 +56,29 @@ class TensorFormat:
         if len(parsed.levels) > MAX_LEVELS:
             raise FormatError(f"a format has at most {MAX_LEVELS} levels, not {len(parsed.levels)}")
         self.names = tuple(parsed.dimensions)
-        self.levels = tuple(levels or (level for _, level, _ in parsed.levels))
+        self.levels = tuple(levels or parsed.levels)
         try:
-            invert(self.names, tuple(axis for axis, _, _ in parsed.levels))
+            invert(self.names, parsed.axes)
         except NotInvertible as error:
-            culprit = error.culprit
-            place = (
-                parsed.levels[culprit][2]
-                if isinstance(culprit, int)
-                else parsed.dimensions[culprit]
-            )
+            at = error.culprit
+            place = parsed.places[at] if isinstance(at, int) else parsed.dimensions[at]
             raise place.error(f"the format is not invertible: {error}") from None
-        for level, (_, _, place) in zip(self.levels[self.head :], parsed.levels[self.head :]):
-            if level.restarts:
-                raise place.error(f"{level.name} levels must come first")
         self.dimensions = standard_dimensions(len(self.names))
         renaming = dict(zip(self.names, self.dimensions))
-        self.axes: tuple[Axis, ...] = tuple(axis.at(renaming) for axis, _, _ in parsed.levels)
-        for k, (_, _, place) in enumerate(parsed.levels):
+        self.axes: tuple[Axis, ...] = tuple(axis.at(renaming) for axis in parsed.axes)
+        for k, place in enumerate(parsed.places):
             try:
-                self._check_coded(k)
+                self._check_place(k)
             except ValueError as error:
                 raise place.error(str(error)) from None
         self.inverse = invert(self.dimensions, self.axes)
         self._hash = hash((self.axes, self.levels))
 
-    def _check_coded(self, k: int) -> None:
+    def _check_place(self, k: int) -> None:
         level, last = self.levels[k], k == self.tail - 1
-        if not isinstance(level, Coded):
+        if level.restarts and k >= self.head:
+            raise ValueError(f"{level.name} levels must come first")
+        if not level.coded:
             return
         if self.head:
             raise ValueError(f"{level.name} cannot stand under a batch level; use a dense one")
@@ -99,9 +94,16 @@ class TensorFormat:
         )
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (
-            type(other) is type(self) and (self.axes, self.levels) == (other.axes, other.levels)
-        )
+        if type(other) is type(self):
+            return self is other or (self.axes, self.levels) == (other.axes, other.levels)
+        return isinstance(other, str) and self._is_meant_by(other)
+
+    def _is_meant_by(self, text: str) -> bool:
+        """As a dtype equals its name, so that SciPy's `A.format == "csr"` holds."""
+        try:
+            return self == as_format(text, self.ndim)
+        except FormatError:
+            return False
 
     def __hash__(self) -> int:
         return self._hash
@@ -110,11 +112,9 @@ class TensorFormat:
         return _text(self.names, self._named_chain(self.levels))
 
     def __add__(self, other: TensorFormat) -> TensorFormat:
-        return (
-            FormatSum([*self.parts, *other.parts])
-            if isinstance(other, TensorFormat)
-            else NotImplemented
-        )
+        if not isinstance(other, TensorFormat):
+            return NotImplemented
+        return FormatSum([*self.parts, *other.parts])
 
     def __repr__(self) -> str:
         return f"TensorFormat({str(self)!r})"
@@ -192,19 +192,16 @@ class TensorFormat:
         start = k
         while start and not self.levels[start].branches and not self.levels[start - 1].full:
             start -= 1
-        stop = k + 1
-        while (
-            stop < len(self.levels) and not self.levels[stop].branches and not self.levels[k].full
-        ):
+        stop, limit = k + 1, k + 1 if self.levels[k].full else len(self.levels)
+        while stop < limit and not self.levels[stop].branches:
             stop += 1
         return range(start, stop)
 
     def groups(self, k: int) -> bool:
         """Whether level `k` repeats a coordinate for each of several distinct entries below it."""
         run = self.run(k)
-        return (
-            k + 1 in run and not self.levels[run.start].unique and self.levels[run.start].branches
-        )
+        top = self.levels[run.start]
+        return k + 1 in run and not top.unique and top.branches
 
     @cached_property
     def sorted_levels(self) -> int:
@@ -302,7 +299,9 @@ class FormatSum(TensorFormat):
         return FormatSum([part.canonical for part in self._parts])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, FormatSum) and self._parts == other._parts
+        if isinstance(other, FormatSum):
+            return self._parts == other._parts
+        return isinstance(other, str) and self._is_meant_by(other)
 
     def __hash__(self) -> int:
         return hash(self._parts)

@@ -6,14 +6,10 @@ from typing import Any
 from .axes import standard_dimensions
 
 
-def is_nvmath_format(spec: Any) -> bool:
-    kind = type(spec)
-    return kind.__name__ == "TensorFormat" and kind.__module__.startswith("nvmath.")
-
-
 def as_text(spec: Any) -> Any:
     """The text of one of nvmath's formats. Anything else comes back as it is."""
-    if not is_nvmath_format(spec):
+    kind = type(spec)
+    if kind.__name__ != "TensorFormat" or not kind.__module__.startswith("nvmath."):
         return spec
     # nvmath tells dimensions apart by identity, so their names may be anything, and may repeat.
     names = dict(zip(spec.dimensions, map(str, standard_dimensions(len(spec.dimensions)))))

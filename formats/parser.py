@@ -46,7 +46,9 @@ class Place:
 @dataclass(frozen=True)
 class Parsed:
     dimensions: dict[Dimension, Place]
-    levels: list[tuple[Axis, Level, Place]]
+    axes: tuple[Axis, ...]
+    levels: tuple[Level, ...]
+    places: tuple[Place, ...]  # of the axes
 
 
 def terms(text: str) -> list[str]:
@@ -73,7 +75,9 @@ def parse(text: str) -> Parsed:
             "expected a format such as `(i, j) -> (i: dense, j: compressed)`"
         )
     dimensions = _Side(text, *outline.span(1), "[]").dimensions()
-    return Parsed(dimensions, _Side(text, *outline.span(2), "{}").levels(dimensions))
+    chain = _Side(text, *outline.span(2), "{}").levels(dimensions)
+    axes, levels, places = zip(*chain) if chain else ((), (), ())
+    return Parsed(dimensions, axes, levels, places)
 
 
 class _Side:

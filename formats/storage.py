@@ -115,25 +115,22 @@ class Storage:
     def _reach(self, k: int, above: Skew, parents: int) -> tuple[Array, Array]:
         """Where each diagonal enters and leaves the tensor, along level `k`."""
         module, axis = module_of(self.val), self.format.axes[k]
-        diagonals = (
-            self.format.levels[k - 1].coordinate(self.view(k - 1), slice(parents)).astype(np.int64)
-        )
+        stored = self.format.levels[k - 1].coordinate(self.view(k - 1), slice(parents))
+        diagonals = stored.astype(np.int64)
         other = above.left if axis == above.right else above.right
         form = self.format.inverse.forms[other]
         first, last = self.intervals[other][0], self.intervals[other][1] - 1
-        ends = [(end - form[above] * diagonals) * form[axis] for end in (first, last)][
-            :: form[axis]
-        ]
-        low = module.maximum(ends[0], self.intervals[axis][0])
-        return low, module.maximum(low, module.minimum(ends[1] + 1, self.intervals[axis][1]))
+        sign = form[axis]
+        enters, leaves = ((end - form[above] * diagonals) * sign for end in (first, last)[::sign])
+        low = module.maximum(enters, self.intervals[axis][0])
+        return low, module.maximum(low, module.minimum(leaves + 1, self.intervals[axis][1]))
 
     def descend(self, k: int, positions: Any, stop: int) -> Any:
         """Where positions of level `k` start in level `stop - 1`, in the first batch."""
         batch = (0,) * self.format.head
         for below in range(max(k + 1, self.format.head), stop):
-            positions = np.int64(1) * self.format.levels[below].first(
-                self.view(below, batch), positions
-            )
+            starts = self.format.levels[below].first(self.view(below, batch), positions)
+            positions = np.int64(1) * starts  # widened, whether a number or either library's array
         return positions
 
     def positions(self, k: int) -> int:
@@ -142,27 +139,22 @@ class Storage:
             return 0
         if k < self.format.head:
             return 1
-        if self.format.levels[k].coded:
+        level = self.format.levels[k]
+        if level.coded:
             last = k == self.format.tail - 1
             return len(self.val) if last else len(self.indices[k + 1]["pos"]) - 1
-        if self.format.levels[k].full:
+        if level.full:
             return self.positions(k - 1) * self.bounds[k][1]
-        return len(
-            self.format.levels[k].coordinate(self.view(k, (0,) * self.format.head), slice(None))
-        )
+        return len(level.coordinate(self.view(k, (0,) * self.format.head), slice(None)))
 
     @cached_property
     def longest_segment(self) -> int:
         """The most positions that level 1 has under one of the root's. On a GPU, it waits once."""
-        if (
-            self.format.head
-            or self.format.tail != 2
-            or self.format.is_coded
-            or not self.positions(0)
-        ):
+        format = self.format
+        if format.head or format.tail != 2 or format.is_coded or not self.positions(0):
             return 0
         parents = module_of(self.val).arange(self.positions(0) + 1)
-        starts = self.format.levels[1].first(self.view(1), parents)
+        starts = format.levels[1].first(self.view(1), parents)
         return int((starts[1:] - starts[:-1]).max())
 
     @cached_property

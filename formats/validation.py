@@ -12,14 +12,17 @@ from .axes import MAX_EXTENT, Skew
 from .devices import device_of, module_of
 from .dtypes import Array, DType, holds, index_type, value_type
 from .format import MAX_LEVELS, TensorFormat
-from .levels import Coded, Level, LevelView
+from .levels import Level, LevelView
 from .storage import Storage, level_sizes, val_shape
 
 _STRAY_DIAGONAL = 2**32  # how far outside the tensor a diagonal may lie, as SciPy's can
 
 
 def checked_shape(shape: Iterable[Any]) -> tuple[int, ...]:
-    extents = tuple(map(operator.index, shape))
+    try:
+        extents = tuple(map(operator.index, shape))
+    except TypeError:
+        raise TypeError(f"a shape is a tuple of integers, not {shape!r:.80}") from None
     if len(extents) > MAX_LEVELS:
         raise ValueError(f"a tensor has at most {MAX_LEVELS} dimensions, not {len(extents):,}")
     if not all(0 <= extent <= MAX_EXTENT for extent in extents):
@@ -52,14 +55,7 @@ def validated(
     arrays = tuple(_index_arrays(format, k, given, batches) for k, given in enumerate(indices))
     storage = Storage(format, shape, arrays, readable(val))
     levels = list(format.levels)
-    # Batches with empty arrays are all alike, and a small file can declare any number of them.
-    differ = any(array.size for level in arrays for array in level.values())
-    walked = (
-        np.ndindex(batches if differ else (1,) * len(batches))
-        if format.is_sparse and all(batches)
-        else ()
-    )
-    counts = {_walk(storage, batch, levels) for batch in walked}
+    counts = {_walk(storage, batch, levels) for batch in _distinct_batches(storage, batches)}
     if len(counts) > 1:
         raise ValueError("every batch must hold the same number of entries")
     positions = counts.pop() if counts else [0] * len(levels)
@@ -72,6 +68,14 @@ def validated(
     )
     val = _values(storage, positions[format.tail - 1] if format.is_sparse else 1)
     return Storage(format.with_levels(levels), shape, trimmed, val)
+
+
+def _distinct_batches(storage: Storage, batches: tuple[int, ...]) -> Iterable[tuple[int, ...]]:
+    """Batches with empty arrays are all alike, and a small file can declare any number of them."""
+    if not storage.format.is_sparse or not all(batches):
+        return ()
+    differ = any(array.size for level in storage.indices for array in level.values())
+    return np.ndindex(batches if differ else (1,) * len(batches))
 
 
 def _index_arrays(
@@ -123,20 +127,18 @@ def _walk(storage: Storage, batch: tuple[int, ...], levels: list[Level]) -> tupl
     format = storage.format
     counts, parents = [0] * format.head, 1
     for k in range(format.head, format.tail):
-        level, view = levels[k], storage.view(k, batch)
+        level = levels[k]
+        view = storage.coded_view(k, parents) if level.coded else storage.view(k, batch)
+        lists_coordinates = not (level.full or level.coded)
         try:
-            if isinstance(level, Coded):
-                count = level.count(storage.coded_view(k, parents), parents)
-            else:
-                level.validate(view, parents)
-                count = int(level.first(view, parents))
-                if not level.full:
-                    _check_coordinates(storage, k, view, count)
+            count = level.count(view, parents)
+            if lists_coordinates:
+                _check_coordinates(storage, k, view, count)
         except ValueError as error:
             raise ValueError(f"level {k} ({format.axes[k]}: {level}): {error}") from None
         counts.append(count)
         run = format.run(k)
-        if k == run[-1] and not (level.full or level.coded) and levels[run.start].branches:
+        if k == run[-1] and lists_coordinates and levels[run.start].branches:
             top = storage.view(run.start, batch)
             above = counts[run.start - 1] if run.start > format.head else 1
             columns = [levels[j].coordinate(storage.view(j, batch), slice(count)) for j in run]

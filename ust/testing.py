@@ -17,6 +17,8 @@ __all__ = ["check_format"]
 
 DTYPES = ("float64", "float32", "complex64", "int32")
 _MISFIT = re.compile("not fit|bits cannot|same number of entries")  # a refusal, not a fault
+# The formats to convert to and from, by the number of dimensions.
+_PARTNERS = {0: ("dense",), 1: ("coo",), 2: ("coo", "csr", "csc")}
 _MOST_TRIALS = 48  # conversions spent on finding a pattern that fits
 _MOST_SHOWN = 200  # elements of a failing case
 
@@ -100,9 +102,7 @@ class _Case:
         yield "conversion from dense and back", lambda: tensor, dense
         yield "from_levels on its own arrays", partial(_rebuilt, tensor), dense
         yield "a transpose", lambda: tensor.T, dense.T
-        for name in [("dense",), ("coo",), ("coo", "csr", "csc"), ("coo", "csf")][
-            min(dense.ndim, 3)
-        ]:
+        for name in _PARTNERS.get(dense.ndim, ("coo", "csf")):
             yield f"conversion to {name}", partial(tensor.convert, name), dense
             source = ust.asarray(dense).to(self.device).convert(name)
             yield f"conversion from {name}", partial(source.convert, self.format), dense

@@ -12,6 +12,7 @@ from numbers import Integral
 from types import SimpleNamespace
 from typing import Any, ClassVar, Protocol, TypeAlias
 
+from ..axes import Axis
 from ..dtypes import INDEX_WIDTHS, Array
 
 Value: TypeAlias = Any  # an integer: a number, an array of them, or a kernel's expression
@@ -83,6 +84,8 @@ class Level:
     elastic: ClassVar[bool] = False
     # Adds an axis to every array below it, in which positions start again from 0.
     restarts: ClassVar[bool] = False
+    # Has the arrays for a run of its parents without being assembled anew: see `cut`.
+    cuts: ClassVar[bool] = False
     # Is made by encoding a compressed level, and read through a cursor.
     coded: ClassVar[bool] = False
     # Has slots that hold zero only because its code needs them.
@@ -158,10 +161,14 @@ class Level:
         """Account for the parents that were never closed."""
 
     def cut(self, view: LevelView, start: int, stop: int) -> Mapping[str, Array]:
-        """The arrays of a level that has only the parents from `start` to `stop`."""
+        """If it `cuts`: its arrays for only the parents from `start` to `stop`."""
         return {}
 
     # Validation
 
-    def validate(self, view: LevelView, parents: int) -> None:
-        """Raise ValueError unless `first` is safe to call and never decreases."""
+    def check_place(self, axis: Axis, above: Axis | None, last: bool) -> None:
+        """Raise ValueError if the level cannot stand here. `last` if no sparse level follows."""
+
+    def count(self, view: LevelView, parents: int) -> int:
+        """The number of positions. Raise ValueError unless `first` is safe and never decreases."""
+        return int(self.first(view, parents))

@@ -7,7 +7,6 @@ slots a parent needs, `arrange` allocates, and `encode` writes. Iteration goes t
 from collections.abc import Callable, Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
-from ..axes import Axis
 from ..devices import module_of
 from ..dtypes import Array, DType, narrowest_index_type
 from .base import Builder, Level, LevelView, Value
@@ -48,9 +47,6 @@ class Coded(Level):
     arrays: ClassVar[tuple[str, ...]] = ("pos", "crd")
     coded = True
 
-    def check_place(self, axis: Axis, above: Axis | None, last: bool) -> None:
-        """Raise ValueError if the level cannot stand here. `last` if no sparse level follows."""
-
     # Iteration
 
     def first(self, view: LevelView, parent: Value) -> Value:
@@ -78,9 +74,8 @@ class Coded(Level):
     def arrange(self, view: LevelView, sizes: Array) -> Layout:
         pos = offsets(sizes)
         positions = int(pos[-1])
-        return Layout(
-            {"pos": pos, "crd": module_of(pos).zeros(positions, narrow(view))}, pos[:-1], positions
-        )
+        crd = module_of(pos).zeros(positions, narrow(view))
+        return Layout({"pos": pos, "crd": crd}, pos[:-1], positions)
 
     def encode(
         self, code: Builder, view: LevelView, parent: Value, start: Value, children: Children

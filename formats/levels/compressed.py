@@ -8,6 +8,7 @@ class Compressed(Level, name="compressed"):
     """The coordinates under parent `p` are `crd[pos[p]:pos[p + 1]]`."""
 
     arrays = ("pos", "crd")
+    cuts = True
 
     def first(self, view: LevelView, parent: Value) -> Value:
         return view.pos[parent]
@@ -34,8 +35,8 @@ class Compressed(Level, name="compressed"):
         pos = view.pos[start : stop + 1]
         return {"pos": pos - pos[0], "crd": view.crd[int(pos[0]) : int(pos[-1])]}
 
-    def validate(self, view: LevelView, parents: int) -> None:
-        check_offsets(view.pos, parents)
+    def count(self, view: LevelView, parents: int) -> int:
+        return check_offsets(view.pos, parents)
 
 
 def check_offsets(pos: Array, parents: int) -> int:

@@ -40,9 +40,8 @@ class Delta(Coded, name="delta"):
             if self.packed:
                 gap = gap >> position % self._per_byte * self.bits & self._longest
             steps = code.let("steps", gap + 1)
-            coordinate = code.let(
-                "coordinate", code.let("before", previous) + code.running_sum(steps)
-            )
+            before = code.let("before", previous)
+            coordinate = code.let("coordinate", before + code.running_sum(steps))
             code.assign(previous, previous + code.total(steps))
             return Slot(position, coordinate)
 
@@ -66,9 +65,8 @@ class Delta(Coded, name="delta"):
         pos = offsets(sizes)
         positions = int(pos[-1])
         padded = -(-positions // self._per_byte) * self._per_byte
-        fillers = module_of(pos).full(
-            padded, self._longest, narrowest_index_type(0, self._longest + 1)
-        )
+        gap_type = narrowest_index_type(0, self._longest + 1)
+        fillers = module_of(pos).full(padded, self._longest, gap_type)
         fillers[positions:] = 0
         return Layout({"pos": pos, "crd": fillers}, pos[:-1], positions)
 

@@ -4,7 +4,7 @@ from .base import Level, LevelView, Value
 class Dense(Level, name="dense"):
     """Every coordinate, found by arithmetic."""
 
-    full = True
+    full = cuts = True
 
     def first(self, view: LevelView, parent: Value) -> Value:
         return parent * view.size

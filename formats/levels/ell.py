@@ -101,11 +101,8 @@ class Sliced(_Interleaved, name="sliced"):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (
-            self.height not in (2, 4, 8, 16, 32)
-            or self.window % self.height
-            or not 0 < self.window <= 2**16
-        ):
+        windows = range(self.height, 2**16 + 1, self.height or 1)
+        if self.height not in (2, 4, 8, 16, 32) or self.window not in windows:
             raise ValueError(
                 "a slice's height is 2, 4, 8, 16 or 32, and divides a window of at most 65536"
             )
@@ -154,30 +151,27 @@ class Sliced(_Interleaved, name="sliced"):
         return Layout(arrays, pos[place // height] + place % height, positions)
 
     def count(self, view: LevelView, parents: int) -> int:
-        module, slices = module_of(view.pos), -(-parents // self.height)
+        slices = -(-parents // self.height)
         positions = check_offsets(view.pos, slices)
-        for name, needed in (
-            ("crd", positions),
-            ("length", slices * self.height),
-            ("order", parents),
-            ("place", parents),
-        ):
-            check_length(name, getattr(view, name), needed)
+        check_length("crd", view.crd, positions)
+        self._check_lengths(view, parents, slices)
+        self._check_permutations(view, parents)
+        return positions
+
+    def _check_lengths(self, view: LevelView, parents: int, slices: int) -> None:
+        check_length("length", view.length, slices * self.height)
         lengths = view.length[: slices * self.height].astype("int64").reshape(-1, self.height)
         room = (view.pos[1:] - view.pos[:-1]).astype("int64") // self.height
         falls = (lengths[:, 1:] <= lengths[:, :-1]).all() and (lengths[:, -1] >= 0).all()
         if not falls or (lengths[:, 0] > room).any() or lengths.ravel()[parents:].any():
             raise ValueError("in each slice, lengths must fit its slots and not increase")
-        everyone = module.arange(parents)
-        top, order, place = (
-            everyone // self.window * self.window,
-            view.order[:parents],
-            view.place[:parents],
-        )
-        at = top + place.astype("int64")
-        if (
-            not ((top <= at) & (at < top + self.window) & (at < parents)).all()
-            or (order[at] != everyone - top).any()
-        ):
+
+    def _check_permutations(self, view: LevelView, parents: int) -> None:
+        check_length("order", view.order, parents)
+        check_length("place", view.place, parents)
+        everyone = module_of(view.pos).arange(parents)
+        top = everyone // self.window * self.window
+        at = top + view.place[:parents].astype("int64")
+        in_window = (top <= at) & (at < top + self.window) & (at < parents)
+        if not in_window.all() or (view.order[at] != everyone - top).any():
             raise ValueError("order and place must be inverse permutations of each window")
-        return positions

@@ -9,6 +9,7 @@ class Singleton(Level, name="singleton"):
 
     arrays = ("crd",)
     branches = False
+    cuts = True
 
     def first(self, view: LevelView, parent: Value) -> Value:
         return parent

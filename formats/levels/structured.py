@@ -26,20 +26,19 @@ class Structured(Coded, name="structured"):
         return parent * self.n
 
     def cursor(self, code: Builder, view: LevelView, parent: Value, lanes: int) -> Cursor:
-        return Cursor(
-            0, self.n, lambda view, slot: Slot(at := parent * self.n + slot, view.crd[at])
-        )
+        def visit(view: LevelView, slot: Value) -> Slot:
+            position = parent * self.n + slot
+            return Slot(position, view.crd[position])
+
+        return Cursor(0, self.n, visit)
 
     def size(self, code: Builder, view: LevelView, children: Children) -> Value:
         return code.select(children.stop - children.start <= self.n, self.n, -1)
 
     def arrange(self, view: LevelView, sizes: Array) -> Layout:
         module, positions = module_of(sizes), len(sizes) * self.n
-        return Layout(
-            {"crd": module.zeros(positions, narrow(view))},
-            module.arange(0, positions, self.n),
-            positions,
-        )
+        crd = module.zeros(positions, narrow(view))
+        return Layout({"crd": crd}, module.arange(0, positions, self.n), positions)
 
     def encode(
         self, code: Builder, view: LevelView, parent: Value, start: Value, children: Children

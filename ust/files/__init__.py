@@ -16,7 +16,7 @@ from .frostt import read_frostt, write_frostt
 from .matrix_market import read_matrix_market, write_matrix_market
 from .npz import read_npz, write_npz
 from .replacement import replacing
-from .streams import COMPRESSIONS, compressing
+from .streams import COMPRESSIONS, stream_over
 
 __all__ = ["load", "read_matrix", "save"]
 
@@ -59,7 +59,7 @@ def save(path: str | os.PathLike[str], tensor: Any) -> None:
     path, tensor = Path(path), asarray(tensor)
     with _naming(path):
         kind = _kind_of(path)
-        with replacing(path) as file, compressing(file, path) as stream:
+        with replacing(path) as file, stream_over(file, path, "wb") as stream:
             kind.write(stream, tensor)
 
 

@@ -75,10 +75,9 @@ def open_archive(file: BinaryIO) -> ZipFile:
 def check_array(archive: ZipFile, member: ZipInfo) -> None:
     """An array must fill its member exactly: zipfile tests the checksum only at the last byte."""
     with archive.open(member) as stream:
-        short = npy.read_magic(stream) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(
-            stream
-        )
+        is_short = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
         held = member.file_size - stream.tell()
     if dtype.hasobject:
         raise ValueError(f"{member.filename} holds pickled objects, which are never loaded")

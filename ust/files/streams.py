@@ -21,7 +21,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
     # Numbers are ASCII, so a byte that is replaced lies in a comment or causes an error.
     with (
         path.open("rb") as file,
-        _stream(file, path, "rb") as stream,
+        stream_over(file, path, "rb") as stream,
         io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace") as text,
     ):
         try:
@@ -30,11 +30,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
             raise ValueError(f"cannot be read to its end: {error}") from None
 
 
-def compressing(file: BinaryIO, path: Path) -> AbstractContextManager[BinaryIO]:
-    """A stream into `file`, which it leaves open."""
-    return _stream(file, path, "wb")
-
-
-def _stream(file: BinaryIO, path: Path, mode: str) -> AbstractContextManager[BinaryIO]:
+def stream_over(file: BinaryIO, path: Path, mode: str) -> AbstractContextManager[BinaryIO]:
+    """It leaves `file` open."""
     wrap = COMPRESSIONS.get(path.suffix.lower())
     return wrap(file, mode) if wrap else nullcontext(file)
