@@ -80,6 +80,12 @@ def test_storage_lists_each_level_and_joins_parents_to_children():
     assert sum(isinstance(patch, matplotlib.patches.Polygon) for patch in ax.patches) == 2
 
 
+@pytest.mark.parametrize("format", ["ell", "sell(2, 2)", "diaj_compact"])
+def test_children_that_are_not_runs_get_no_bands(format):
+    ax = rendered(ust.asarray(DENSE, format), "storage")
+    assert not any(isinstance(patch, matplotlib.patches.Polygon) for patch in ax.patches)
+
+
 def test_storage_of_batches():
     format = "(b, i) -> (b: batch, i: compressed)"
     rows = rows_of_text(rendered(ust.asarray([[0, 5], [6, 0]], format), "storage"))

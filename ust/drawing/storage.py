@@ -143,13 +143,11 @@ def _array_rows(name: str, array: Array, style: dict[str, str]) -> list[_Row]:
 
 def _starts(storage: Storage, k: int, parents: int) -> Array | None:
     """Where each parent's children start, if they follow one another and are few enough."""
-    try:
-        starts = np.asarray(storage.format.levels[k].first(storage.view(k), np.arange(parents + 1)))
-    except NotImplementedError:
+    level, count = storage.format.levels[k], storage.positions(k)
+    if level.interleaves or count > MOST_CELLS:
         return None
-    if starts.shape != (parents + 1,) or starts[0] != 0 or (starts[1:] < starts[:-1]).any():
-        return None
-    return starts.astype(np.int64) if starts[-1] <= MOST_CELLS else None
+    starts = level.first(storage.view(k), np.arange(parents + 1)).astype(np.int64)
+    return starts if starts[-1] == count else None  # a coded level may only estimate them
 
 
 def _implied_row(storage: Storage, k: int, count: int) -> _Row:
