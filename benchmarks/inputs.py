@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse import coo_array, csr_array
 
-from ust.cli import block_occupancy, diagonal_occupancy
+from ust.cli.matrices import block_occupancy, diagonal_occupancy
 from ust.files import read_matrix
 
 Matrices = dict[str, csr_array]

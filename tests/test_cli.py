@@ -45,7 +45,7 @@ def timed_formats(result):
 
 
 def test_generated_matrix_suits_every_built_in_format(bench):
-    assert timed_formats(bench()) == ["SciPy CSR", *cli.BUILT_IN_FORMATS, "tuned"]
+    assert timed_formats(bench()) == ["SciPy CSR", *cli.comparison.BUILT_IN_FORMATS, "tuned"]
 
 
 def test_structure_is_shown(bench, tmp_path):
