@@ -83,6 +83,9 @@ def from_coords(
             f"values and each row of coords must be flat and equally long, but values has shape "
             f"{entries.shape} and the rows have {', '.join(str(row.shape) for row in rows)}"
         )
+    for d, row in enumerate(rows):
+        if row.size and row.dtype.kind not in "iu":
+            raise TypeError(f"coords[{d}] must hold integers, not {row.dtype}; cast it with astype")
     library = library_of(values)
     common_device(
         values=library.device, **{f"coords[{d}]": device_of(row) for d, row in enumerate(rows)}

@@ -1,23 +1,27 @@
 """Elementwise functions and reductions, for tensors, other libraries' arrays and traced values."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from ust.codegen.tracing import elementwise, reductions
+from ust.codegen.tracing.functions import mapped
 from ust.codegen.tracing.reductions import Axes
 
 from .calls import Call, run
 from .products import as_dtype
+from .tracing import as_axes
 
 __all__ = [
-    "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and",
-    "bitwise_or", "bitwise_xor", "cbrt", "ceil", "clip", "conj", "cos", "cosh", "divide", "equal",
-    "erf", "exp", "exp2", "expm1", "floor", "floor_divide", "gelu", "greater", "greater_equal",
-    "hypot", "imag", "invert", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "log1p",
-    "log2", "log10", "logical_and", "logical_not", "logical_or", "logical_xor", "max", "maximum",
-    "mean", "min", "minimum", "multiply", "negative", "not_equal", "positive", "power", "real",
-    "reciprocal", "relu", "remainder", "rint", "rsqrt", "sigmoid", "sign", "silu", "sin", "sinh",
-    "softmax", "sqrt", "square", "subtract", "sum", "tan", "tanh", "trunc", "where",
+    "abs", "acos", "acosh", "add", "all", "any", "asin", "asinh", "atan", "atan2", "atanh",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "cbrt", "ceil", "clip", "conj", "cos", "cosh",
+    "divide", "equal", "erf", "exp", "exp2", "expm1", "floor", "floor_divide", "gelu", "greater",
+    "greater_equal", "hypot", "imag", "invert", "isfinite", "isinf", "isnan", "less", "less_equal",
+    "log", "log1p", "log2", "log10", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "max", "maximum", "mean", "min", "minimum", "multiply", "negative", "not_equal", "positive",
+    "power", "real", "reciprocal", "relu", "remainder", "rint", "round", "rsqrt", "sigmoid", "sign",
+    "silu", "sin", "sinh", "softmax", "sqrt", "square", "subtract", "sum", "tan", "tanh", "trunc",
+    "where",
 ]  # fmt: skip
 
 
@@ -75,6 +79,17 @@ def clip(x: Any, min: Any = None, max: Any = None, out: Any = None, *, format: A
     return run(Call(elementwise.clip, (x, min, max), (), out, format))
 
 
+def round(x: Any, decimals: int = 0, out: Any = None, *, format: Any = None) -> Any:
+    """As in NumPy: a half goes to the even neighbour."""
+    return run(Call(elementwise.round, (x,), (operator.index(decimals),), out, format))
+
+
+def of_entries(
+    x: Any, function: Callable[[Any], Any], out: Any = None, *, format: Any = None
+) -> Any:
+    return run(Call(mapped, (x,), (function,), out, format, retraces=True))
+
+
 def where(condition: Any, x: Any, y: Any, out: Any = None, *, format: Any = None) -> Any:
     """`x` where the condition is nonzero, and `y` elsewhere."""
     return run(Call(elementwise.where, (condition, x, y), (), out, format))
@@ -84,24 +99,34 @@ def sum(
     x: Any, axis: Axes = None, dtype: Any = None, out: Any = None, keepdims: bool = False
 ) -> Any:
     """As in NumPy. A matrix's sums are dense; the result is sparse if two sparse axes remain."""
-    return run(Call(reductions.sum, (x,), (_axes(axis), _dtype(dtype), keepdims), out))
+    return run(Call(reductions.sum, (x,), (as_axes(axis), _dtype(dtype), keepdims), out))
 
 
 def mean(
     x: Any, axis: Axes = None, dtype: Any = None, out: Any = None, keepdims: bool = False
 ) -> Any:
     """As in NumPy: absent entries count as zeros."""
-    return run(Call(reductions.mean, (x,), (_axes(axis), _dtype(dtype), keepdims), out))
+    return run(Call(reductions.mean, (x,), (as_axes(axis), _dtype(dtype), keepdims), out))
 
 
 def max(x: Any, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
     """As in NumPy: absent entries count as zeros."""
-    return run(Call(reductions.max, (x,), (_axes(axis), keepdims), out))
+    return run(Call(reductions.max, (x,), (as_axes(axis), keepdims), out))
 
 
 def min(x: Any, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
     """As in NumPy: absent entries count as zeros."""
-    return run(Call(reductions.min, (x,), (_axes(axis), keepdims), out))
+    return run(Call(reductions.min, (x,), (as_axes(axis), keepdims), out))
+
+
+def any(x: Any, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
+    """As in NumPy."""
+    return run(Call(reductions.any, (x,), (as_axes(axis), keepdims), out))
+
+
+def all(x: Any, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
+    """As in NumPy: an absent entry is false."""
+    return run(Call(reductions.all, (x,), (as_axes(axis), keepdims), out))
 
 
 def softmax(x: Any, axis: Axes = -1, mask: Any = None, *, format: Any = None) -> Any:
@@ -109,12 +134,7 @@ def softmax(x: Any, axis: Axes = -1, mask: Any = None, *, format: Any = None) ->
 
     The result has the pattern of a sparse mask. Without one, absent entries count as zeros.
     """
-    return run(Call(reductions.softmax, (x, mask), (_axes(axis),), None, format))
-
-
-def _axes(axis: Any) -> Axes:
-    axis = axis.tolist() if hasattr(axis, "tolist") else axis
-    return tuple(axis) if isinstance(axis, list) else axis
+    return run(Call(reductions.softmax, (x, mask), (as_axes(axis),), None, format))
 
 
 def _dtype(dtype: Any) -> Any:

@@ -13,10 +13,12 @@ import numpy as np
 import ust
 from ust.codegen.expression import ORIGIN, Expression, Reduce, accesses, nodes, rename
 from ust.codegen.tracing import structure
+from ust.codegen.tracing.reductions import Axes
 from ust.codegen.tracing.symbols import Description, Symbol, Trace, as_number, axis_indices
 from ust.formats.axes import standard_dimensions
 from ust.formats.dtypes import DType, value_type
 from ust.formats.format import TensorFormat, as_format
+from ust.formats.storage import Storage
 from ust.planner.formulas.formula import Formula
 
 from .interop import Library, is_sparse, library_of, view_of
@@ -71,16 +73,24 @@ def describe(array: Any) -> Description:
     """It reads no values, so it also takes a tensor that requires a gradient."""
     if isinstance(array, Algebra):
         tensor: Any = array
-        storage = tensor.parts[0]._current().storage
-        return Description(storage.shape, storage.val.dtype, not storage.format.is_strided)
+        return _description(tensor.parts[0]._current().storage)
     if type(array) is np.ndarray:
         return Description(array.shape, value_type(array.dtype), False)
     if is_sparse(array) and hasattr(array, "tensor_format"):  # nvmath's, which may be dense
-        storage = view_of(array).storage
-        return Description(storage.shape, storage.val.dtype, not storage.format.is_strided)
+        return _description(view_of(array).storage)
     if not hasattr(array, "dtype"):
         array = NUMPY.native(array)
     return Description(tuple(array.shape), as_dtype(array.dtype), is_sparse(array))
+
+
+def _description(storage: Storage) -> Description:
+    return Description(storage.shape, storage.val.dtype, not storage.format.is_strided)
+
+
+def as_axes(axis: Any) -> Axes:
+    """One axis or several, in a form that can be part of a key."""
+    axis = axis.tolist() if hasattr(axis, "tolist") else axis
+    return tuple(axis) if isinstance(axis, list) else axis
 
 
 def library_for(values: Iterable[Any]) -> Library:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -71,7 +71,9 @@ def _present_with(sources: Sequence[Symbol], result: Symbol) -> Symbol:
     return replace(result, sparse=True)
 
 
-def _function(operator: str, name: str, typed: str = "") -> Function:
+def _function(
+    operator: str, name: str, typed: Literal["common", "inexact", "logical"] = "common"
+) -> Function:
     """`typed` is "inexact" if integers become floats, and "logical" if all becomes bool."""
 
     def function(*operands: Symbol) -> Symbol:
@@ -118,16 +120,13 @@ less, greater = _comparison("lt", "less"), _comparison("lt", "greater", swaps=Tr
 less_equal = _comparison("le", "less_equal")
 greater_equal = _comparison("le", "greater_equal", swaps=True)
 equal, not_equal = _comparison("eq", "equal"), _comparison("ne", "not_equal")
-absolute, exp, sqrt = (
-    _function("abs", "abs"),
-    _function("exp", "exp", "inexact"),
-    _function("sqrt", "sqrt", "inexact"),
+absolute, real, imag = (_function(name, name) for name in ("abs", "real", "imag"))
+exp, sqrt, erf, tanh, rint = (
+    _function(name, name, "inexact") for name in ("exp", "sqrt", "erf", "tanh", "rint")
 )
-real, imag = _function("real", "real"), _function("imag", "imag")
 logical_and, logical_or, logical_xor = (
     _function(name, f"logical_{name}", "logical") for name in ("and", "or", "xor")
 )
-erf, tanh = _function("erf", "erf", "inexact"), _function("tanh", "tanh", "inexact")
 
 
 def astype(x: Symbol, dtype: DType) -> Symbol:
@@ -139,9 +138,8 @@ def positive(x: Symbol) -> Symbol:
 
 
 def divide(x: Symbol, y: Symbol) -> Symbol:
-    return apply(
-        "divide", [x, y], x.trace.types.of_quotient(x.trace.types.common([x, y])), "divide"
-    )
+    types = x.trace.types
+    return apply("divide", [x, y], types.of_quotient(types.common([x, y])), "divide")
 
 
 def power(x: Symbol, y: Symbol) -> Symbol:
@@ -235,6 +233,15 @@ def clip(x: Symbol, low: Symbol | None, high: Symbol | None) -> Symbol:
     return x if high is None else minimum(x, high)
 
 
+def round(x: Symbol, decimals: int) -> Symbol:
+    is_whole = x.dtype.kind in "biu"
+    if is_whole and decimals >= 0:
+        return x
+    scale = x.trace.literal(10.0 ** abs(decimals))
+    there, back = (multiply, divide) if decimals >= 0 else (divide, multiply)
+    return astype(back(rint(there(astype(x, _FLOAT64) if is_whole else x, scale)), scale), x.dtype)
+
+
 def relu(x: Symbol) -> Symbol:
     """`maximum(x, 0)`."""
     return maximum(x, x.trace.literal(False if x.dtype == BOOL else 0))
@@ -273,12 +280,12 @@ def gelu(x: Symbol, approximate: str = "none") -> Symbol:
 
 _INEXACT = (
     "cbrt exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh asin acos atan asinh acosh atanh "
-    "rint atan2 hypot"
+    "atan2 hypot"
 )
 _DEFINED: list[Any] = [
     *(add, subtract, multiply, divide, floor_divide, remainder, power, minimum, maximum),
     *(less, less_equal, greater, greater_equal, equal, not_equal, logical_not, invert),
-    *(positive, negative, absolute, square, reciprocal, sqrt, rsqrt, exp, erf, tanh),
+    *(positive, negative, absolute, square, reciprocal, sqrt, rsqrt, exp, erf, tanh, rint),
     *(isnan, isinf, isfinite, relu, sigmoid, silu, real, imag),
     *(logical_and, logical_or, logical_xor),
     *(_function(name, name) for name in ("sign", "conj", "floor", "ceil", "trunc")),

@@ -1,6 +1,5 @@
 """Reductions over axes. An absent entry counts as zero, except under a mask."""
 
-import builtins
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -8,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ust.formats.dtypes import INT64, DType
+from ust.formats.dtypes import BOOL, INT64, DType
 
 from ..expression import (
     MAX,
@@ -81,9 +80,23 @@ def min(x: Symbol, axis: Axes, keepdims: bool) -> Symbol:
     return _extreme(MIN, x, _axes(x, axis), keepdims)
 
 
+def any(x: Symbol, axis: Axes, keepdims: bool) -> Symbol:
+    return sum(x, axis, BOOL, keepdims)
+
+
+def all(x: Symbol, axis: Axes, keepdims: bool) -> Symbol:
+    if _has_empty(x, _axes(x, axis)):
+        return elementwise.logical_not(any(x, axis, keepdims))
+    return min(elementwise.astype(x, BOOL), axis, keepdims)
+
+
+def _has_empty(x: Symbol, axes: Sequence[int]) -> bool:
+    return 0 in (x.shape[axis] for axis in axes)
+
+
 def _extreme(reducer: Reducer, x: Symbol, axes: tuple[int, ...], keepdims: bool) -> Symbol:
     """Zero takes part wherever fewer entries are present than there are positions."""
-    if not builtins.all(x.shape[axis] for axis in axes):
+    if _has_empty(x, axes):
         raise ValueError(f"{reducer.name} over an empty axis of shape {x.shape} has no value")
     if x.dtype.kind == "c":
         raise TypeError(f"complex values have no {reducer.name}; take their abs or real part first")
