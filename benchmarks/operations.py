@@ -152,11 +152,12 @@ def in_place(matrix: csr_array, method: str) -> csr_array:
 
 def check_equal(result, expected) -> None:
     if isinstance(result, ust.Tensor):
-        found, wanted = (scipy.sparse.coo_array(x) for x in (result.to_scipy(), expected))
+        found, wanted = (csr_array(x, copy=True) for x in (result.to_scipy(), expected))
         for each in (found, wanted):
             each.sum_duplicates()
             each.eliminate_zeros()
-        same = found.shape == wanted.shape and np.array_equal(found.coords, wanted.coords)
+        same = found.shape == wanted.shape and np.array_equal(found.indptr, wanted.indptr)
+        same = same and np.array_equal(found.indices, wanted.indices)
         same = same and found.dtype == wanted.dtype and close(found.data, wanted.data)
     else:
         wanted = expected.toarray() if scipy.sparse.issparse(expected) else expected

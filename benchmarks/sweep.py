@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import click
 import inputs
+import layers
 import numpy as np
 import operations
 import peers
@@ -30,7 +31,7 @@ class Variant(NamedTuple):
     pattern: str = "uniform"
     layout: str = "csr"
     dtype: str = "float64"
-    interface: str = "tensor"  # or "scipy" and "torch", given directly; or "plan"
+    interface: str = "tensor"  # or "scipy" and "torch", given directly; "plan"; or "layer"
     strided: bool = False
 
     def __str__(self) -> str:
@@ -45,7 +46,7 @@ VARIANTS = [
     *(Variant(pattern=name) for name in ("banded", "skewed")),
     *(Variant(layout=name) for name in ("csc", "coo")),
     *(Variant(dtype=name) for name in ("float32", "complex128", "int32")),
-    *(Variant(interface=name) for name in ("scipy", "torch", "plan")),
+    *(Variant(interface=name) for name in ("scipy", "torch", "plan", "layer")),
     Variant(strided=True),
 ]
 PRODUCTS: operations.Work = {
@@ -85,6 +86,9 @@ def generated(pattern: str, entries: int) -> csr_array:
 
 
 def cases(variant: Variant, entries: int, works: str) -> Iterator[tuple[str, dict[str, Call]]]:
+    if variant.interface == "layer":
+        yield from (each for each in layers.cases(entries) if re.search(works, each[0]))
+        return
     source = generated(variant.pattern, entries)
     source = (source * 9 if variant.dtype == "int32" else source).astype(variant.dtype)
     matrix, side = source.asformat(variant.layout), source.shape[0]
@@ -119,6 +123,8 @@ def cases(variant: Variant, entries: int, works: str) -> Iterator[tuple[str, dic
             if variant.layout == "coo" and re.search("listed|new rows|mask", work):
                 function = partial(through_csr, function)
             calls = partial(function, matrix, theirs), partial(own, operand, ours)
+            for _ in batches if work.startswith("new rows") else ():
+                calls[1]()  # each class of sizes is planned once
             yield work, dict(zip(("peer", "ust"), calls))
 
 

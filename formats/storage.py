@@ -75,6 +75,10 @@ class Storage:
 
     @cached_property
     def type(self) -> StorageType:
+        arrays = self.arrays
+        packed = [each.dtype for each in arrays if each.strides == (each.itemsize,)]
+        if len(packed) == len(arrays):
+            return _packed_type(self.format, self.shape, self.inside, *packed)
         indices = tuple(
             tuple(ArrayType.of(arrays[name]) for name in level.arrays)
             for level, arrays in zip(self.format.levels, self.indices)
@@ -84,7 +88,11 @@ class Storage:
 
     @property
     def arrays(self) -> list[Array]:
-        return [array for level in self.indices for array in level.values()] + [self.val]
+        arrays: list[Array] = []
+        for level in self.indices:
+            arrays += level.values()
+        arrays.append(self.val)
+        return arrays
 
     @property
     def strided(self) -> Array:
@@ -171,10 +179,8 @@ class Storage:
         return self.map(lambda array: array.copy())
 
     def map(self, function: Callable[[Array], Array]) -> Storage:
-        indices = tuple(
-            {name: function(array) for name, array in level.items()} for level in self.indices
-        )
-        return replace(self, indices=indices, val=function(self.val))
+        indices = [{name: function(each[name]) for name in each} for each in self.indices]
+        return Storage(self.format, self.shape, tuple(indices), function(self.val), self.inside)
 
     def transposed(self, order: Sequence[int]) -> Storage:
         shape = tuple(self.shape[old] for old in order)
@@ -182,6 +188,18 @@ class Storage:
         if "longest_segment" in vars(self):  # the levels are the same, and finding it again waits
             vars(transposed)["longest_segment"] = self.longest_segment
         return transposed
+
+
+@lru_cache(maxsize=1024)
+def _packed_type(
+    format: TensorFormat, shape: tuple[int, ...], inside: bool, *dtypes: DType
+) -> StorageType:
+    """Of contiguous vectors, which is what nearly every new tensor has."""
+    types = (ArrayType.plain(dtype, 1) for dtype in dtypes)
+    indices = tuple(tuple(next(types) for _ in level.arrays) for level in format.levels)
+    extents = dict(zip(format.dimensions, shape))
+    overhanging = frozenset() if inside else format.inverse.overhanging(extents)
+    return StorageType(format, indices, next(types), overhanging)
 
 
 @lru_cache(maxsize=1024)

@@ -25,7 +25,7 @@ from .products import check_shape
 
 
 class Call(NamedTuple):
-    """`function(*operands, *options)`, once the operands are symbols. An operand may be None."""
+    """`function(*operands, *options)`, once the operands are symbols."""
 
     function: Callable[..., Symbol]
     operands: Sequence[Any]
@@ -34,6 +34,7 @@ class Call(NamedTuple):
     format: Any = None
     # A user's function takes part, and what it captured may have changed since the last call.
     retraces: bool = False
+    optional: int = 0  # how many of the last operands may be None
 
 
 class _Prepared(NamedTuple):
@@ -48,7 +49,7 @@ recording: ContextVar[list[tuple[Formula, dict[str, Any]]] | None] = ContextVar(
 
 
 def run(call: Call) -> Any:
-    function, operands, options, out, format, retraces = call
+    function, operands, options, out, format, retraces, _ = call
     is_plain = out is None and not retraces and recording.get() is None
     shortcut = None
     if is_plain and (seen := evaluation.glance(operands)):
@@ -126,6 +127,8 @@ def _traced(call: Call, operands: Sequence[Any]) -> tuple[Symbol, list[str | Non
 
 
 def _applied(call: Call, symbols: Sequence[Symbol | None]) -> Symbol:
+    if any(each is None for each in symbols[: len(symbols) - call.optional]):
+        raise TypeError("expected an array or a number, not None")
     function = call.function if call.retraces else partial(recalled, call.function)
     result = function(*symbols, *call.options)
     if call.format is None:

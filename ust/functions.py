@@ -76,7 +76,7 @@ def gelu(x: Any, /, out: Any = None, *, approximate: str = "none", format: Any =
 
 def clip(x: Any, min: Any = None, max: Any = None, out: Any = None, *, format: Any = None) -> Any:
     """`x`, kept between two limits. Either may be None."""
-    return run(Call(elementwise.clip, (x, min, max), (), out, format))
+    return run(Call(elementwise.clip, (x, min, max), (), out, format, optional=2))
 
 
 def round(x: Any, decimals: int = 0, out: Any = None, *, format: Any = None) -> Any:
@@ -134,7 +134,7 @@ def softmax(x: Any, axis: Axes = -1, mask: Any = None, *, format: Any = None) ->
 
     The result has the pattern of a sparse mask. Without one, absent entries count as zeros.
     """
-    return run(Call(reductions.softmax, (x, mask), (as_axes(axis),), None, format))
+    return run(Call(reductions.softmax, (x, mask), (as_axes(axis),), None, format, optional=1))
 
 
 def _dtype(dtype: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,7 +16,7 @@ from ust.formats.dtypes import DType, narrowest_index_type
 from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import Storage
 from ust.formats.validation import checked_shape, whole_root
-from ust.planner.formulas.formula import Placement
+from ust.planner.formulas.formula import Formula, Placement
 from ust.planner.segments import SEGMENTED, abreast
 
 from . import calls, functions
@@ -56,11 +56,18 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, format: Any = No
 
 
 def _moved(x: Tensor, axis: int, start: int, shape: tuple[int, ...], dtype: DType) -> Any:
-    numbers = Numbers()
-    coordinates: list[Expression] = [Coordinate(each) for each in standard_dimensions(x.ndim)]
-    coordinates[axis] = Apply("add", (coordinates[axis], numbers.of(start)))
-    formula = moving(x.ndim, dtype, Placement(tuple(coordinates), shape, ordered=True))
+    formula, numbers = _shifting(axis, start, shape, dtype)
     return calls.evaluate(formula, {"A": x, **numbers})
+
+
+@lru_cache(maxsize=256)
+def _shifting(
+    axis: int, start: int, shape: tuple[int, ...], dtype: DType
+) -> tuple[Formula, dict[str, Any]]:
+    numbers, ndim = Numbers(), len(shape)
+    coordinates: list[Expression] = [Coordinate(each) for each in standard_dimensions(ndim)]
+    coordinates[axis] = Apply("add", (coordinates[axis], numbers.of(start)))
+    return moving(ndim, dtype, Placement(tuple(coordinates), shape, ordered=True)), numbers
 
 
 def _sum(terms: Sequence[Tensor]) -> Any:

@@ -105,7 +105,7 @@ def _matmul_call(
     hooks = (prolog or {}).get("a"), (prolog or {}).get("b"), epilog
     settings = as_semiring(semiring), *hooks, options.compute_dtype, out is not None, format
     retraces = any(hooks) or not isinstance(semiring, str | None)
-    return calls.Call(_matmul, (a, b, alpha, *addend), settings, out, format, retraces)
+    return calls.Call(_matmul, (a, b, alpha, *addend), settings, out, format, retraces, optional=3)
 
 
 def _matmul(

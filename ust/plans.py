@@ -325,9 +325,10 @@ def plan(
     `target` shows the code for another machine: avx512, avx2, sse2, neon, or a GPU such as sm_90.
     On a GPU, a product that cuSPARSE can serve is timed both ways, unless `backend` says which.
     """
-    if not getattr(operation, "__module__", "").startswith("ust."):
+    if not callable(operation) or not getattr(operation, "__module__", "").startswith("ust."):
+        name = getattr(operation, "__name__", f"a {type(operation).__name__}")
         raise TypeError(
-            f"plan takes one of ust's operations, such as ust.matmul, not {operation!r}"
+            f"plan takes one of ust's operations first, as in plan(ust.matmul, A, x), not {name}"
         )
     if getattr(operation, "forwards", False):
         operation = getattr(ust, operation.__name__)

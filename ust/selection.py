@@ -46,10 +46,12 @@ _LISTED, _DENSE = as_format("coo", 1), as_format("dense", 1)
 
 def root_axis(x: Tensor) -> int | None:
     """The axis along which any part of the tensor can be reached without reading the rest."""
-    format = x._view.storage.format
-    is_direct = (
-        type(x) is Tensor and format.levels[0].full and isinstance(format.axes[0], Dimension)
-    )
+    return _root_of(x._view.storage.format) if type(x) is Tensor else None
+
+
+@lru_cache(maxsize=256)
+def _root_of(format: TensorFormat) -> int | None:
+    is_direct = format.levels[0].full and isinstance(format.axes[0], Dimension)
     return format.dimensions.index(format.axes[0]) if is_direct else None
 
 
@@ -113,12 +115,14 @@ def take(x: Tensor, coordinates: Array, axis: int) -> Any:
             return Tensor(View.of(taken, x._view.library, owned=True))
     if not is_root and extent <= max(4 * (own.val.size + count), _SMALL_TABLE):
         places = np.arange(count, dtype=_index_type(count))
-        table = np.full(extent, -1, places.dtype)
+        table = np.empty(extent, places.dtype)
+        table.fill(-1)
         table[coordinates] = places
-        ordered = bool((coordinates[1:] > coordinates[:-1]).all())
-        if ordered or (table[coordinates] == places).all():  # each entry has one place at most
+        ordered = not np.count_nonzero(coordinates[1:] <= coordinates[:-1])
+        if ordered or np.count_nonzero(table >= 0) == count:  # each entry has one place at most
             shape = (*own.shape[:axis], count, *own.shape[axis + 1 :])
-            operands = {"A": x, "B": _beside(x, Storage.dense(table))}
+            is_numpy = x._view.library is NUMPY
+            operands = {"A": x, "B": table if is_numpy else _beside(x, Storage.dense(table))}
             return calls.evaluate(_renumbering(shape, axis, own.val.dtype, ordered), operands)
     return gather(x, [axis], [coordinates], dense=False)
 

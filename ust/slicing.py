@@ -1,4 +1,7 @@
-"""A range or one coordinate along each axis of a sparse tensor."""
+"""A range or one coordinate along each axis of a sparse tensor.
+
+The caller has read the tensor's shape, so its view is current.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +27,14 @@ from .tensor import Tensor
 def window(x: Tensor, along: Sequence[Any]) -> Any:
     """An integer drops its axis, and the others take a range. The result is a copy."""
     along = list(along)
-    if all(isinstance(item, int) for item in along):
+    if range not in map(type, along):
         return selection.element(x, along)
-    root, whole = selection.root_axis(x), list(map(range, x.shape))
+    root, whole = selection.root_axis(x), list(map(range, x._view.storage.shape))
     if root is not None and along[root] != whole[root]:  # then the rest need not be read
         item = along[root]
         is_last = [*along[:root], whole[root], *along[root + 1 :]] == whole
         if (isinstance(item, int) or item.step == 1) and _cuts(x):
-            x = Tensor(x._current().derive(partial(_cut, item, is_last)))
+            x = Tensor(x._view.derive(partial(_cut, root, item, is_last)))
             along[root : root + 1] = [] if isinstance(item, int) else [range(len(item))]
         elif isinstance(item, int):
             x, along[root], is_last = selection.take(x, np.array([item]), root), 0, False
@@ -40,7 +43,8 @@ def window(x: Tensor, along: Sequence[Any]) -> Any:
             along[root] = range(len(item))
         if is_last:
             return x
-    formula, numbers = _windowing(tuple(along), x.shape, x.dtype)
+    own = x._view.storage
+    formula, numbers = _windowing(tuple(along), own.shape, own.val.dtype)
     return calls.evaluate(formula, {"A": x, **numbers})
 
 
@@ -56,8 +60,8 @@ def _has_plain_runs(format: TensorFormat) -> bool:
     return can_cut and is_simple and format == format.sorted and not format.has_fill
 
 
-def _cut(item: int | range, copies: bool, storage: Storage) -> Storage:
-    format, root = storage.format, storage.format.dimensions.index(storage.format.axes[0])
+def _cut(root: int, item: int | range, copies: bool, storage: Storage) -> Storage:
+    format = storage.format
     rows = range(item, item + 1) if isinstance(item, int) else item
     start, stop = (rows.start, rows.stop) if rows else (0, 0)
     indices: list[Mapping[str, Any]] = []

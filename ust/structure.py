@@ -43,7 +43,7 @@ from .tracing import describe
 
 Shape = tuple[int, ...]
 
-_, _COLUMNS = standard_dimensions(2)
+_ROWS, _COLUMNS = standard_dimensions(2)
 
 
 def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
@@ -113,15 +113,30 @@ def _listing(shape: Shape, dtype: DType) -> Formula:
 
 def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     """As in NumPy, but a copy. A matrix's diagonal is a dense vector."""
-    shape = x.shape if isinstance(x, Symbol) else describe(x).shape
+    shape = x.shape if isinstance(x, Symbol | Tensor) else describe(x).shape
+    root = x._view.storage.format.axes[:1] if isinstance(x, Tensor) else ()
+    axes, k, part = _diagonal(shape, root == (_COLUMNS,), operator.index(offset), axis1, axis2)
+    by_row = run(Call(symbolic.diagonal_by_row, (x, k), axes))
+    return by_row if part is None else by_row[..., part]
+
+
+@lru_cache(maxsize=256)
+def _diagonal(
+    shape: Shape, by_columns: bool, offset: int, axis1: int, axis2: int
+) -> tuple[tuple[int, int], np.int64, slice | None]:
+    """The two axes and the offset, and what the diagonal covers of the first axis, unless all.
+
+    The first is the shorter, since the result has a place for each of its coordinates; or else the
+    one that threads can own.
+    """
     if len(shape) < 2:
         raise ValueError(f"an array of shape {shape} has no diagonals")
     first, second = normalize_axis_tuple((axis1, axis2), len(shape))
-    if shape[first] > shape[second]:  # so that the result has a place only for the shorter axis
+    if (shape[first], by_columns and not first) > (shape[second], False):
         first, second, offset = second, first, -offset
-    by_row = run(Call(symbolic.diagonal_by_row, (x, _offset(offset)), (first, second)))
     start, stop = max(-offset, 0), max(min(shape[first], shape[second] - offset), 0)
-    return by_row if (start, stop) == (0, shape[first]) else by_row[..., start:stop]
+    part = None if (start, stop) == (0, shape[first]) else slice(start, stop)
+    return (first, second), _offset(offset), part
 
 
 def trace(x: Any, offset: int = 0) -> Any:
@@ -181,9 +196,10 @@ def reshape(x: Any, shape: int | Sequence[int], order: str = "C", *, format: Any
         return as_native(x).reshape(shape)
     if not shape:
         return x.sum(dtype=x.dtype)
-    if x.ndim == 2 and x._view.storage.format.axes[0] == _COLUMNS and x.shape[0] <= 4 * x.nse:
+    by_columns = x._view.storage.format.axes == (_COLUMNS, _ROWS) and type(x) is Tensor
+    if by_columns and not x.format.has_fill and x.shape[0] <= 4 * x.nse:
         # One counting sort, where the new coordinates would take several.
-        x = run(Call(elementwise.positive, (x,), format="csr"))
+        x = x.convert("csr")
     formula, numbers = _reshaping(x.shape, shape, x.dtype, as_format(format, len(shape)))
     return calls.evaluate(formula, {"A": x, **numbers})
 

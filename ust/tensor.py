@@ -97,7 +97,7 @@ class Tensor(Algebra):
 
     @property
     def format(self) -> TensorFormat:
-        return reduce(operator.add, (storage.format for storage in self._storages()))
+        return reduce(operator.add, [storage.format for storage in self._storages()])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -179,10 +179,10 @@ class Tensor(Algebra):
             array.flags.writeable = False  # kernels trust what was validated
         return array
 
-    def transpose(self, *axes: Any) -> Tensor:
+    def transpose(self, *order: Any, axes: Any = None) -> Tensor:
         """The same arrays with their dimensions permuted as in NumPy: reversed, by default."""
         ndim = self.ndim
-        given = axes[0] if len(axes) == 1 else axes or None
+        given = order[0] if len(order) == 1 else order or axes
         order = tuple(reversed(range(ndim))) if given is None else normalize_axis_tuple(given, ndim)
         if len(order) != ndim:
             raise ValueError(f"a transpose of {ndim} dimensions takes {ndim} axes, not {order}")
@@ -207,7 +207,7 @@ class Tensor(Algebra):
 
     def convert(self, format: TensorFormat | str, dtype: Any = None) -> Tensor:
         """A copy in another format, sorted and with duplicates added up."""
-        target = as_format(format, self.ndim)
+        target = as_format(format, len(self._view.storage.shape))
         if len(target.parts) > 1:
             return import_module("ust.sums").split(self, target, dtype)
         dtype = self.dtype if dtype is None else as_dtype(dtype)

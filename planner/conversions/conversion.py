@@ -22,7 +22,7 @@ def convert(
     # Indices that are too narrow for their axis may still hold the coordinates that occur.
     wide = target.plain if fits_axes(target.plain, source.shape) else target.plain.without_widths
     result = _follow(to_convert(source, dtype), wide, keeps_fill).astype(dtype)
-    if wide != target.plain:
+    if wide is not target.plain:
         result = narrowed(result, target.plain)
     if target.is_coded:
         return encoded(result, target)
@@ -45,9 +45,8 @@ def listed(source: Storage) -> Storage:
 
 def to_convert(source: Storage, dtype: DType) -> Storage:
     """The source with values of the type that its duplicates add up in."""
-    return source.astype(dtype).astype(
-        dtype if source.format.is_unique else accumulator_type(dtype)
-    )
+    cast = source.astype(dtype)
+    return cast if source.format.is_unique else cast.astype(accumulator_type(dtype))
 
 
 def _follow(source: Storage, target: TensorFormat, keeps_fill: bool) -> Storage:

@@ -249,7 +249,7 @@ class Joiner:
                 else:
                     work += visits * _SEARCH
         changed = {e.operand: formats[e] for e in self.sparse if formats[e] != self._format(e)}
-        converting = sum(self.tensors[name].entries * _CONVERT + _SMALL for name in changed)
+        converting = sum(_conversion_cost(self.tensors[name]) for name in changed)
         entries = min(self._points(walked, order), volume(outputs, self.extents))
         schedule = Schedule(tuple(loops), frozenset(order[:1]), True, frozenset(tables))
         return Join(work + converting, walked, outputs, schedule, changed, work, entries)
@@ -275,6 +275,12 @@ class Joiner:
         size = volume(axes[k].dimensions, self.extents)
         worthwhile = entries + size * _CLEAR < visits * _SEARCH * math.log2(entries + 2) / 4
         return order[:k] == axes[:k] and worthwhile and entries < 2**31
+
+
+def _conversion_cost(tensor: Described) -> float:
+    """Each level but the last may take a pass, which moves every coordinate."""
+    ndim = len(tensor.shape)
+    return tensor.entries * _CONVERT * max(ndim * (ndim - 1) / 2, 1) + _SMALL
 
 
 def _level(access: Access, format: TensorFormat, index: Dimension) -> int:

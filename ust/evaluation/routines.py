@@ -6,12 +6,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from ust.codegen.kernel.nodes import Kernel
 from ust.codegen.target import Cpu, Target
 from ust.formats.devices import module_of
 from ust.planner.formulas.decomposition import decompose
 from ust.planner.formulas.formula import Formula
-from ust.planner.formulas.steps import Convert, Described
+from ust.planner.formulas.steps import Constant, Convert, Described
 from ust.planner.kept import Kept
 
 from .. import tensor
@@ -48,7 +50,9 @@ class Routine:
         self.steps, self.result, self.fills_gaps = decompose(
             formula, described, library.device is not None, deterministic, exact
         )
-        runners = [runner_for(step, library, deterministic) for step in self.steps]
+        constants = [step for step in self.steps if isinstance(step, Constant)]
+        self._constants = {step.result: np.array(step.value, np.int64) for step in constants}
+        runners = [runner_for(x, library, deterministic) for x in self.steps if x not in constants]
         # Each tensor is let go after the last step that reads it.
         last = {name: each for each in runners for name in each.reads if name != self.result}
         self._course = [
@@ -65,7 +69,7 @@ class Routine:
     def run(self, operands: dict[str, Held]) -> Held:
         """It takes the dictionary for its own."""
         follow_torch(self.library)
-        held = dict(operands) if self.fills_gaps else operands
+        held = operands | self._constants if self.fills_gaps or self._constants else operands
         for run, name, spent in self._course:
             held[name] = run(held)
             for each in spent:
@@ -90,6 +94,10 @@ class Routine:
             steps = decompose(self.formula, self.described, on_gpu, self.deterministic).steps
         held: dict[str, Any] = dict(operands.held)
         for n, step in enumerate(steps, 1):
+            if isinstance(step, Constant):
+                held[step.result] = np.array(step.value, np.int64)
+                lines.append(str(step))
+                continue
             runner = runner_for(step, library, self.deterministic)
             own_lines, own_kernels = runner.explain(held, target)
             lines, kernels = lines + own_lines, kernels + own_kernels

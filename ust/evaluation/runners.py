@@ -85,14 +85,6 @@ class _Alias(Runner[steps.Alias]):
         return array[(..., *(None if index == ORIGIN else slice(None) for index in new))]
 
 
-class _Constant(Runner[steps.Constant]):
-    def _names(self) -> tuple[str, list[str]]:
-        return self.step.result, []
-
-    def run(self, held: Named) -> Held:
-        return np.array(self.step.value, np.int64)
-
-
 class _Convert(Runner[steps.Convert]):
     def _names(self) -> tuple[str, list[str]]:
         return self.step.result, [self.step.source]
@@ -324,7 +316,6 @@ class _Append(Runner[steps.Append]):
 
 _RUNNERS: dict[type, type[Runner[Any]]] = {
     steps.Alias: _Alias,
-    steps.Constant: _Constant,
     steps.Convert: _Convert,
     steps.Unwrap: _Unwrap,
     steps.Wrap: _Wrap,

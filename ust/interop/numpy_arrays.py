@@ -17,6 +17,7 @@ from .library import Library
 from .view import View, never
 
 _WORTH_ALIGNING = 2**15  # bytes
+_ANYWHERE = nullcontext()
 
 
 class NumPy:
@@ -28,7 +29,10 @@ class NumPy:
             if isinstance(value, np.ma.MaskedArray):
                 raise TypeError("a masked array's mask would be ignored; pass `array.filled(0)`")
             foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-            value = np.from_dlpack(value) if foreign else np.asarray(value)
+            array = np.from_dlpack(value) if foreign else np.asarray(value)
+            if not array.ndim and array.dtype.kind in "OSU":
+                raise TypeError(f"expected an array or a number, not {type(value).__name__}")
+            return array
         return value
 
     def layout(self, native: Array) -> Hashable:
@@ -77,7 +81,7 @@ class NumPy:
         return None
 
     def working(self) -> AbstractContextManager[object]:
-        return nullcontext()
+        return _ANYWHERE
 
     def on(self, device: Device) -> Library:
         from .cupy_arrays import library
