@@ -8,6 +8,7 @@ import itertools
 import math
 import re
 import statistics
+import tracemalloc
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -123,14 +124,36 @@ def cases(variant: Variant, entries: int, works: str) -> Iterator[tuple[str, dic
             if variant.layout == "coo" and re.search("listed|new rows|mask", work):
                 function = partial(through_csr, function)
             calls = partial(function, matrix, theirs), partial(own, operand, ours)
+            try:
+                calls[0]()
+            except (TypeError, NotImplementedError):  # SciPy lacks it for this format or type
+                continue
             for _ in batches if work.startswith("new rows") else ():
                 calls[1]()  # each class of sizes is planned once
+            theirs.batches, ours.batches = itertools.cycle(batches), itertools.cycle(batches)
             yield work, dict(zip(("peer", "ust"), calls))
 
 
 def through_csr(function, matrix: coo_array, others):
     """SciPy's COO takes quadratic time over an index array, so its users convert first."""
     return function(matrix.tocsr(), others)
+
+
+class Measured(NamedTuple):
+    ratio: float
+    seconds: float
+    nbytes: int  # the most that NumPy held at once, beyond the operands
+
+
+def measured(calls: dict[str, Call], seconds: float) -> Measured:
+    operations.check_equal(calls["ust"](), calls["peer"]())
+    tracemalloc.start()
+    calls["ust"]()
+    _, nbytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    turns = {name: partial(take_turn, call, seconds, seconds) for name, call in calls.items()}
+    times = interleave(turns, rounds=3)
+    return Measured(times["peer"] / times["ust"], times["ust"], nbytes)
 
 
 @click.command()
@@ -140,45 +163,48 @@ def through_csr(function, matrix: coo_array, others):
 @click.option("--below", default=0.9, show_default=True, help="List the ratios below this.")
 @click.option("--seconds", default=0.005, show_default=True, help="The length of each turn.")
 def main(entries: str, works: str, variants: str, below: float, seconds: float) -> None:
-    """The peer is SciPy on the same format, or torch for torch's operands."""
+    """The peer is SciPy on the same format, torch for its operands, or torch's faster layer."""
     peers.load_torch()
-    sizes, times = list(map(int, entries.split(","))), {}
+    sizes = list(map(int, entries.split(",")))
+    found: dict[int, dict[tuple[str, Variant], Measured]] = {size: {} for size in sizes}
     for variant, size in itertools.product(VARIANTS, sizes):
         for work, calls in cases(variant, size, works) if re.search(variants, str(variant)) else ():
-            try:
-                expected = calls["peer"]()
-            except (TypeError, NotImplementedError):  # SciPy lacks it for this format or type
-                continue
             click.echo(f"{work}, {variant}, {size:,}\x1b[K\r", nl=False, err=True)
-            operations.check_equal(calls["ust"](), expected)
-            turns = {name: partial(take_turn, x, seconds, seconds) for name, x in calls.items()}
-            times[work, variant, size] = interleave(turns, rounds=3)
-    ratios = {case: each["peer"] / each["ust"] for case, each in times.items()}
-    worst = sorted((case for case in ratios if ratios[case] < below), key=ratios.__getitem__)
-    rows = [[*x, f"{ratios[x]:.2f}x", format_seconds(times[x]["ust"])] for x in worst]
-    print(markdown_table(["Work", "Variant", "Entries", "Ratio", "Time"], rows), end="\n\n")
-    print(markdown_table(SUMMARY, [summary(times, ratios, sizes, n) for n in range(len(sizes))]))
-
-
-SUMMARY = ["Entries", "Cases", "Geometric mean", "Below 0.9x", "Steepest growth of time"]
-
-
-def summary(times: dict, ratios: dict, sizes: list[int], n: int) -> list:
-    own = {case: ratio for case, ratio in ratios.items() if case[-1] == sizes[n]}
-    growth = {
-        f"{work}, {variant}": math.log(times[work, variant, size]["ust"] / earlier["ust"])
-        / math.log(size / sizes[n - 1])
-        for work, variant, size in own
-        if n and (earlier := times.get((work, variant, sizes[n - 1])))
-    }
-    steepest = max(growth, key=growth.__getitem__, default=None)
-    return [
-        f"{sizes[n]:,}",
-        len(own),
-        f"{statistics.geometric_mean(own.values()):.2f}x",
-        sum(ratio < 0.9 for ratio in own.values()),
-        f"entries ** {growth[steepest]:.2f} ({steepest})" if steepest else "",
+            found[size][work, variant] = measured(calls, seconds)
+    every = [(each, *case, size) for size in sizes for case, each in found[size].items()]
+    rows = [
+        [*case, f"{each.ratio:.2f}x", format_seconds(each.seconds)]
+        for each, *case in sorted(every, key=lambda row: row[0])
+        if each.ratio < below
     ]
+    print(markdown_table(["Work", "Variant", "Entries", "Ratio", "Time"], rows), end="\n\n")
+    print(markdown_table(SUMMARY, list(summary(found))))
+
+
+SUMMARY = ["Entries", "Cases", "Mean", "Below 0.9x", "Time for 10x the entries", "Memory"]
+
+
+def summary(found: dict[int, dict[tuple[str, Variant], Measured]]) -> Iterator[list]:
+    for smaller, size in itertools.pairwise([None, *found]):
+        own, earlier = found[size], found.get(smaller, {})
+        ratios = [each.ratio for each in own.values()]
+        mean, slow = statistics.geometric_mean(ratios), sum(ratio < 0.9 for ratio in ratios)
+        decades = math.log10(size / (smaller or 1))
+        growths = (growth(own, earlier, field, decades) for field in ("seconds", "nbytes"))
+        yield [f"{size:,}", len(own), f"{mean:.2f}x", slow, *growths]
+
+
+def growth(own: dict, earlier: dict, field: str, decades: float) -> str:
+    """The median factor for each tenfold, and the steepest."""
+    factors = {
+        case: (getattr(own[case], field) / getattr(earlier[case], field)) ** (1 / decades)
+        for case in own.keys() & earlier.keys()
+    }
+    if not factors:
+        return ""
+    work, variant = steepest = max(factors, key=factors.__getitem__)
+    median = statistics.median(factors.values())
+    return f"{median:.1f}x; at most {factors[steepest]:.1f}x ({work}, {variant})"
 
 
 if __name__ == "__main__":

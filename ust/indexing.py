@@ -25,7 +25,7 @@ def index(x: Tensor, key: Any) -> Any:
     key, shape = key if isinstance(key, tuple) else (key,), x.shape
     if len(key) == len(shape) and all(type(i) is int and 0 <= i < n for i, n in zip(key, shape)):
         return selection.element(x, key)  # which loops do, so it skips the rest
-    if len(key) <= len(shape) and all([type(each) is slice for each in key]):
+    if len(key) <= len(shape) and {*map(type, key)} == {slice}:
         ranges = [range(*each.indices(extent)) for each, extent in zip(key, shape)]
         return slicing.window(x, [*ranges, *map(range, shape[len(key) :])])
     items = _items(key, shape)

@@ -15,7 +15,6 @@ from ust.codegen.expression import Apply, Coordinate, Expression, Literal, Typed
 from ust.formats.axes import Dimension, standard_dimensions
 from ust.formats.dtypes import INT64, DType
 from ust.formats.format import TensorFormat, build
-from ust.formats.levels import Level
 from ust.formats.storage import Storage
 from ust.planner.formulas.formula import Formula, Placement
 
@@ -55,7 +54,7 @@ def _cuts(x: Tensor) -> bool:
 
 @lru_cache(maxsize=256)
 def _has_plain_runs(format: TensorFormat) -> bool:
-    can_cut = all(not each.arrays or type(each).cut is not Level.cut for each in format.levels)
+    can_cut = all(each.cuts for each in format.levels)
     is_simple = all(isinstance(axis, Dimension) for axis in format.axes)
     return can_cut and is_simple and format == format.sorted and not format.has_fill
 

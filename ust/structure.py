@@ -39,7 +39,7 @@ from .creation import asarray
 from .gradients import wanted
 from .products import as_dtype
 from .tensor import Tensor
-from .tracing import describe
+from .tracing import as_axes, describe
 
 Shape = tuple[int, ...]
 
@@ -83,7 +83,7 @@ def eliminate_zeros(x: Any, *, format: Any = None) -> Any:
 
 def count_nonzero(x: Any, axis: reductions.Axes = None, *, keepdims: bool = False) -> Any:
     """As in NumPy."""
-    return run(Call(symbolic.count_nonzero, (x,), (axis, keepdims)))
+    return run(Call(symbolic.count_nonzero, (x,), (as_axes(axis), keepdims)))
 
 
 def count_entries(x: Tensor) -> int:
