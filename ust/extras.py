@@ -3,7 +3,13 @@
 from importlib import import_module
 from types import ModuleType
 
-_EXTRAS = {"torch": "torch", "safetensors": "torch", "nvmath": "cusparse", "matplotlib": "plot"}
+# What to install for each, and the extra that has it.
+_PACKAGES = {
+    "torch": ("torch", "torch"),
+    "safetensors": ("safetensors", "torch"),
+    "nvmath": ("nvmath-python", "cusparse"),
+    "matplotlib": ("matplotlib", "plot"),
+}
 
 
 def require(library: str) -> ModuleType:
@@ -13,5 +19,6 @@ def require(library: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if error.name != library:  # it is there, and broken
             raise
-        remedy = f"in the ust folder, run pip install '.[{_EXTRAS[library]}]'"
+        package, extra = _PACKAGES[library]
+        remedy = f"run pip install {package}, or in a clone of ust, pip install '.[{extra}]'"
         raise ModuleNotFoundError(f"this needs {library}; {remedy}", name=library) from None
