@@ -37,16 +37,14 @@ class Loop:
 
     axis: Axis
     steps: tuple[Step, ...] = (Step(),)
-    partial_sums: int = (
-        1  # in the last loop of a sum, how many accumulators its copies take turns on
-    )
+    # In the last loop of a sum, how many accumulators its copies take turns on.
+    partial_sums: int = 1
     # If set, a run of equal coordinates is one iteration, and this many are compared at once.
     lookahead: int = 0
     preloads: bool = False  # the copies of a step take their stored values from one vector load
     prefetch: int = 0  # if set, stored values and coordinates are fetched this many positions ahead
-    interleaved: bool = (
-        False  # lanes take parents in the order of the level below, and walk it together
-    )
+    # Lanes take parents in the order of the level below, and walk it together.
+    interleaved: bool = False
     sliced: bool = False  # a task takes only the positions in its slice
     spread: int = 0  # on a GPU, the axis of the grid that iterations lie along: 1, 2 or 3
     extent: int = 0  # if set, the axis is known to run from 0 to this
@@ -90,7 +88,9 @@ class Schedule:
     tables: frozenset[tuple[str, int]] = frozenset()
     # For a sparse result whose last index is reached out of order:
     workspace: int = 0  # how many tiers of flags mark its coordinates
+    sweeps: bool = False  # the top tier is read whole, so nothing marks which parts of it are used
     drain: Loop | None = None  # a mask's loop that reads the workspace, in place of the marks
+    lopsided: int = 0  # if set, terms that outnumber the mask this many times are searched instead
     # For GPUs:
     group: int = 1  # how many threads share a vector
     atomic: bool = False  # sums are added to an output that is clear already
@@ -105,7 +105,9 @@ class Schedule:
             "fused multiply-add": self.fused,
             **{f"a table of level {k} of {name}": True for name, k in sorted(self.tables)},
             f"a workspace with {self.workspace} tiers of marks": self.workspace and not self.drain,
+            "a sweep of the top tier": self.sweeps,
             f"a workspace read by `{self.drain}`": self.drain,
+            f"a search of segments {self.lopsided} times the mask's length": self.lopsided,
             f"groups of {self.group} threads": self.group > 1,
             f"shares of {self.share} entries": self.share,
             "atomic sums": self.atomic,

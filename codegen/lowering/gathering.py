@@ -11,8 +11,9 @@ from ..kernel.algebra import cast, constant
 from ..kernel.builder import KernelBuilder
 from ..kernel.nodes import TRUE, ZERO, Expr, Var
 from ..schedule import Loop, Schedule
-from .loops import Nest
+from .loops import Nest, Points
 from .marks import LISTED, Marks, Private
+from .merging import Segment, coordinate_at
 from .points import Point
 from .sums import accumulated
 from .values import Total, Values
@@ -51,7 +52,10 @@ class Gatherer:
                 (self._by_mask if self.schedule.drain else self._by_marks)(loops[depth:], point)
 
     def _terms(self, loops: Sequence[Loop], point: Point) -> Iterator[tuple[Expr, Values]]:
-        for (inner,) in self.terms.walk(loops, [point]):
+        return self._present(self.terms.walk(loops, [point]))
+
+    def _present(self, visits: Iterator[Points]) -> Iterator[tuple[Expr, Values]]:
+        for (inner,) in visits:
             values = self.terms.at(inner)
             with self.builder.when(values.present(self.reduction.value)):
                 yield inner.coordinates[self.axis], values
@@ -63,7 +67,8 @@ class Gatherer:
         builder, appender = self.builder, self.appender
         has_room = builder.let("has_room", appender.cursor < appender.limit)
         with builder.when(has_room):
-            marks = Marks(builder, self.schedule.workspace)
+            swept = self.terms.window(self.axis)[1] if self.schedule.sweeps else None
+            marks = Marks(builder, self.schedule.workspace, swept)
             for at, values in self._terms(loops, point):
                 self._add(at, values)
                 marks.add(at)
@@ -103,9 +108,38 @@ class Gatherer:
             self.sums[at], flags[at] = self.identity, 0
             self.builder.assign(wanted, 1)
         with self.builder.when(wanted.differs(0)):
-            for at, values in self._terms(loops, point):
+            for at, values in self._present(self._near_mask(loops, point)):
                 self._add(at, values)
                 flags[at] = 1
         for (here,) in nest.walk(drain, [point]):
             at = here.coordinates[self.axis]
             self.appender.append(nest.at(here, {self.reduction: Total(self.sums[at], flags[at])}))
+
+    def _near_mask(self, loops: Sequence[Loop], point: Point) -> Iterator[Points]:
+        """At least the terms that the mask wants, whose segment is not empty.
+
+        A segment of terms is passed over if it lies to one side of the mask's, and searched for
+        the mask's coordinates if it is far longer. Either way each sum has the same order.
+        """
+        builder, nest, drain = self.builder, self.appender.nest, self.schedule.drain
+        if not (self.schedule.lopsided and drain):
+            yield from self.terms.walk(loops, [point])
+            return
+        *above, last = loops
+        (wanted,) = nest.segments(drain, [point])
+        lowest, highest = _ends(wanted, point)
+        longest = builder.let("longest", wanted.length * self.schedule.lopsided)
+        for (outer,) in self.terms.walk(above, [point]):
+            (own,) = self.terms.segments(last, [outer])
+            with builder.when(own.length > 0):
+                low, high = _ends(own, outer)
+                overlaps = builder.let("overlaps", (low <= highest) & (lowest <= high))
+                with builder.when(overlaps & (own.length <= longest)):
+                    yield from self.terms.walk([last], [outer])
+                with builder.when(overlaps & (own.length > longest)):
+                    yield from nest.walk([drain], [outer])
+
+
+def _ends(segment: Segment, point: Point) -> list[Expr]:
+    places = segment.start, segment.stop - 1
+    return [coordinate_at(segment, point.coordinates, place) for place in places]

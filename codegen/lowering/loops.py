@@ -142,20 +142,25 @@ class Nest:
                     point.value(operand)
 
     def _loop(self, loop: Loop, points: Points) -> Iterator[Points]:
-        leaders = [each for each in self.sought if each.name in loop.over]
         if self.driver and loop.axis in self.axes:
             level = self.driver.format.levels[k := self.axes.index(loop.axis)]
             if loop.interleaved:
                 return self._interleaved(loop, points, self.driver)
             if isinstance(level, Coded) and not level.full:
                 return self._decoded(loop, points, self.driver, level, k)
-            leaders = [] if level.full else [self.driver]
-        if not leaders:
+        if not (segments := self.segments(loop, points)):
             return self._counted(loop, points)
-        segments = [self._segment(loop, points, leader) for leader in leaders]
         if loop.lookahead or len(segments) > 1:
             return self._merged(loop, points, segments)
         return self._stored(loop, points, segments[0])
+
+    def segments(self, loop: Loop, points: Points) -> list[Segment]:
+        """The stored positions that a loop visits: none if it counts through its axis."""
+        leaders = [each for each in self.sought if each.name in loop.over]
+        if self.driver and loop.axis in self.axes:
+            level = self.driver.format.levels[self.axes.index(loop.axis)]
+            leaders = [] if level.full else [self.driver]
+        return [self._segment(loop, points, leader) for leader in leaders]
 
     def _segment(self, loop: Loop, points: Points, driver: Operand) -> Segment:
         k = driver.axes.index(loop.axis)

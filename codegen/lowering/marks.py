@@ -1,8 +1,11 @@
 """A set of coordinates that is listed in order, without comparing them.
 
 Each coordinate has a byte, each 64 of those a byte in the tier above, and so on up to one word in a
-register. Marking only stores, so that neighbouring coordinates do not wait for each other.
+register, or to a tier that is short enough to sweep. Marking only stores, so that neighbouring
+coordinates do not wait for each other.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,8 +21,11 @@ _FLAG, LISTED = np.dtype(np.uint8), np.dtype(np.uint32)
 MOST_COORDINATES = 2**32 - FAN
 
 
-def tiers_for(size: int) -> int:
-    return max(1, -(-(size - 1).bit_length() // _BITS) - 1)
+def tiers_for(size: int, affordable: float) -> tuple[int, bool]:
+    """How many tiers there are, and whether the last is swept: it is if it has so few words."""
+    most = max(1, -(-(size - 1).bit_length() // _BITS) - 1)
+    short = [tiers for tiers in range(1, most + 1) if size >> _BITS * tiers < affordable]
+    return (short[0], True) if short else (most, False)
 
 
 def tier_size(size: int, tier: int) -> int:
@@ -42,36 +48,50 @@ class Private:
 
 
 class Marks:
-    def __init__(self, builder: KernelBuilder, tiers: int) -> None:
-        self.builder = builder
+    """Given how many coordinates there are, it is `swept` and keeps no word above its tiers."""
+
+    def __init__(self, builder: KernelBuilder, tiers: int, swept: Expr | None) -> None:
+        self.builder, self.swept = builder, swept
         self.flags = [Private(builder, f"flags{tier}", _FLAG) for tier in range(tiers)]
-        self.lists = [Private(builder, f"list{tier}", LISTED) for tier in range(tiers + 1)]
+        self.lists = [Private(builder, f"list{tier}", LISTED) for tier in range(tiers)]
         self.root = builder.variable("root", 0)
 
     def add(self, coordinate: Expr) -> None:
         for tier, flags in enumerate(self.flags):
             flags[coordinate >> _BITS * tier] = 1
-        self.builder.assign(self.root, self.root | 1 << (coordinate >> _BITS * len(self.flags)))
+        if self.swept is None:
+            self.builder.assign(self.root, self.root | 1 << (coordinate >> _BITS * len(self.flags)))
 
     def drain(self) -> Expr:
         """List the coordinates and forget them. Gives how many there are."""
+        parents = self._top_words()
+        for tier in reversed(range(len(self.flags))):
+            count = self._drain_tier(tier, parents)
+            parents = self._listed(tier, count)
+        return count
+
+    def _top_words(self) -> Iterator[Expr]:
+        builder = self.builder
+        if self.swept is not None:
+            yield from builder.count("word", 0, (self.swept - 1 >> _BITS * len(self.flags)) + 1)
+            return
+        with builder.repeat_while(self.root.differs(0)):
+            yield apply("lowest_bit", self.root)
+            builder.assign(self.root, self.root & self.root - 1)
+
+    def _listed(self, tier: int, count: Expr) -> Iterator[Expr]:
+        for n in self.builder.count("n", ZERO, count):
+            yield cast(self.lists[tier][n], INT64)
+
+    def _drain_tier(self, tier: int, words: Iterator[Expr]) -> Expr:
         builder = self.builder
         count = builder.variable("count", 0)
-        bits = builder.variable("bits", self.root)
-        with builder.repeat_while(bits.differs(0)):
-            self.lists[-1][count] = apply("lowest_bit", bits)
-            builder.assign(bits, bits & bits - 1)
-            builder.assign(count, count + 1)
-        builder.assign(self.root, 0)
-        for tier in reversed(range(len(self.flags))):
-            parents = builder.let("parents", count)
-            builder.assign(count, 0)
-            for n in builder.count("n", ZERO, parents):
-                first = builder.let("first", cast(self.lists[tier + 1][n], INT64) << _BITS)
-                marked = builder.let("marked", self.flags[tier][ramp(first, FAN)].differs(0))
-                self.flags[tier][ramp(first, FAN)] = 0
-                self._list(self.lists[tier], count, first, lane_bits(marked))
-                builder.assign(count, count + lane_count(marked))
+        for word in words:
+            first = builder.let("first", word << _BITS)
+            marked = builder.let("marked", self.flags[tier][ramp(first, FAN)].differs(0))
+            self.flags[tier][ramp(first, FAN)] = 0
+            self._list(self.lists[tier], count, first, lane_bits(marked))
+            builder.assign(count, count + lane_count(marked))
         return builder.let("count", count)
 
     def __getitem__(self, n: Expr) -> Expr:

@@ -24,6 +24,10 @@ class Segment(NamedTuple):
     start: Expr
     stop: Expr
 
+    @property
+    def length(self) -> Expr:
+        return self.stop - self.start
+
 
 class Visit(NamedTuple):
     """A coordinate that some segment holds, with its positions in every segment."""

@@ -50,8 +50,8 @@ def zipped(
 def _heads(
     builder: KernelBuilder, segment: Segment, outer: Coordinates, lanes: int, side: int
 ) -> Expr:
-    operand, k, start, stop = segment
-    inside = builder.let("inside", first_lanes((stop - start).min(lanes), lanes))
+    operand, k, start, _ = segment
+    inside = builder.let("inside", first_lanes(segment.length.min(lanes), lanes))
     stored = operand.format.levels[k].coordinate(operand.view(k, outer, inside), ramp(start, lanes))
     keys = cast(stored, _KEY) << _SIDES | 1 << side
     return builder.let("heads", select(inside, keys, MOST_ZIPPED << _SIDES))

@@ -24,6 +24,8 @@ Order = tuple[Dimension, ...]
 # Nanoseconds for each point, roughly.
 _VISIT, _SEARCH, _CONVERT, _SORT, _CLEAR = 1.0, 4.0, 3.0, 12.0, 0.25
 _SMALL = 4096  # an array with a place for each of this many coordinates costs next to nothing
+_TERMS_PER_WORD = 6  # whose marks in one more tier cost as much as sweeping a word of flags
+_LOPSIDED = 48  # terms that are added in the time that it takes to search for one
 
 
 class Join(NamedTuple):
@@ -133,23 +135,19 @@ class Joiner:
         size = self.extents[last]
         if size > min(MOST_COORDINATES, 16 * join.work + 16 * _SMALL):
             return
-        drain, entries = None, join.entries
+        terms = join.work / max(volume(above, self.extents), 1)
+        tiers, sweeps = tiers_for(size, terms / _TERMS_PER_WORD)
+        schedule, entries = replace(join.schedule, workspace=tiers, sweeps=sweeps), join.entries
         if masks:
             mask = min(masks, key=lambda each: self.tensors[each.operand].entries)
-            formats = self._formats(order)
-            drain = Loop(last, over=self._over([[mask]], last, formats, order))
+            drain = Loop(last, over=self._over([[mask]], last, self._formats(order), order))
+            walked = schedule.loops[-1].over
+            lopsided = _LOPSIDED if len(walked) == len(drain.over) == 1 else 0
+            schedule = replace(schedule, sweeps=False, drain=drain, lopsided=lopsided)
             entries = self._points(around, outputs)
-        schedule = replace(join.schedule, workspace=tiers_for(size), drain=drain)
         extra = size * _CLEAR + entries * 2 * _VISIT
-        yield Join(
-            join.cost + extra,
-            value,
-            outputs,
-            schedule,
-            join.conversions,
-            join.work + extra,
-            entries,
-        )
+        cost, work = join.cost + extra, join.work + extra
+        yield Join(cost, value, outputs, schedule, join.conversions, work, entries)
 
     def _has_one_term(self, order: Order) -> bool:
         """Whether the loops over the summed indices each follow a level with one child."""
