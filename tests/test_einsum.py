@@ -167,6 +167,15 @@ def test_an_absent_factor_cancels_infinity_in_any_order_of_contraction(text, for
     np.testing.assert_array_equal(result, np.where(is_infinite, np.inf, finite))
 
 
+@pytest.mark.parametrize("text", ["i,j->j", "i,j->", "ij,k,kl->l", "ij,k,l,lm,m->"])
+@pytest.mark.parametrize("entries", [0, 1])
+def test_an_operand_without_entries_cancels_infinity(text, entries):
+    first, *rest = ([3] * len(term) for term in text.partition("->")[0].split(","))
+    sparse = ust.from_coords(np.zeros((len(first), entries), int), np.ones(entries), first)
+    result = ust.einsum(text, sparse, *(np.full(shape, np.inf) for shape in rest))
+    np.testing.assert_array_equal(result, np.inf if entries else 0)
+
+
 @pytest.mark.parametrize("text", ["ij,kl", "ij,k", "i,j"])
 def test_an_outer_product_past_memory_is_refused_without_counting(text):
     line = sp.coo_array(np.ones(10**6))

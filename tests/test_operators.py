@@ -186,6 +186,17 @@ def test_casts(source, target):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
+@pytest.mark.parametrize("target", ["scalar", "vector", "interpreter"])
+@pytest.mark.parametrize(("half", "finite"), [("float16", 0x7C00), ("bfloat16", 0x7F80)])
+def test_a_number_beside_a_tie_rounds_to_the_nearer_half(half, finite, target):
+    halves = np.arange(finite, dtype=np.uint16).view(half)
+    ties = (halves[:-1].astype(float) + halves[1:].astype(float)) / 2
+    for sign, (towards, nearer) in itertools.product((1, -1), [(0, halves), (np.inf, halves[1:])]):
+        values = sign * np.nextafter(ties, towards)
+        (result,) = mapped([lambda x: cast(x, halves.dtype)], [values], target)
+        assert result.astype(float).tolist() == (sign * nearer[: len(ties)].astype(float)).tolist()
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_literals_are_exact(target):
     numbers = [number for dtype in DTYPES for number in landmarks(dtype)[[0, 1, -2, -1]]]

@@ -12,9 +12,9 @@ import numpy as np
 from ust.formats.dtypes import BOOL, FLOAT32, INT64, DType, is_bfloat16, is_half
 
 from ..kernel.nodes import Type
-from ..kernel.operators import COMPARISONS, OPERATORS, real_type
+from ..kernel.operators import COMPARISONS, DROPPED, OPERATORS, real_type, rounds_twice
 
-UINT8, UINT16, UINT32 = map(np.dtype, ("uint8", "uint16", "uint32"))
+UINT8, UINT32, FLOAT64 = map(np.dtype, ("uint8", "uint32", "float64"))
 _FLOATS = {4: "float", 8: "double"}
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "divide": "div"}
 _INTRINSICS = {name: name for name in ("fma", "sqrt", "copysign", "floor", "ceil", "trunc", "rint")}
@@ -296,6 +296,8 @@ class Instructions:
             return value
         if is_half(source):
             return self.cast(self._from_half(value), dtype)
+        if rounds_twice(source, dtype):
+            value = self._rounded_to_odd(self.cast(value, FLOAT64))
         if is_half(dtype):
             return self._to_half(self.cast(value, FLOAT32), dtype)
         if source.kind == dtype.kind == "c":
@@ -339,6 +341,12 @@ class Instructions:
             beyond = self.binary(f"fcmp {test}", value, bound)
             whole = self.select(beyond, literal(whole.type, [end]), whole)
         return whole
+
+    def _rounded_to_odd(self, value: Value) -> Value:
+        bits = self.apply("as_bits", value)
+        carried = self.binary("add", self.binary("and", bits, DROPPED), DROPPED)
+        kept = self.binary("and", self.binary("or", bits, carried), ~DROPPED)
+        return self.apply("from_bits", kept)
 
     def _from_half(self, value: Value) -> Value:
         if is_bfloat16(value.type.dtype):

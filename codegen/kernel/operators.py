@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ust.formats.dtypes import BOOL, Array, DType, is_half
+from ust.formats.dtypes import BOOL, FLOAT32, Array, DType, is_half
 
 
 def real_type(dtype: DType) -> DType:
@@ -108,11 +108,24 @@ OPERATORS: dict[str, Operator] = {
 }
 
 
+# A float64 on its way to a half first keeps 14 bits, and sets the last if it drops any. Those pass
+# through float32 unchanged, and still tell a tie from a number beside it.
+DROPPED = 2**39 - 1
+
+
+def rounds_twice(source: DType, dtype: DType) -> bool:
+    """Whether a cast would, if it went straight through float32."""
+    return is_half(dtype) and source.itemsize >= 4 and real_type(source) != FLOAT32
+
+
 def converted(values: Array, dtype: DType) -> Array:
     """The meaning of a cast. It is NumPy's, but a float saturates an integer, and NaN gives 0."""
     if values.dtype.kind == "c" and dtype.kind not in "bc":
         values = values.real
     with np.errstate(all="ignore"):
+        if rounds_twice(values.dtype, dtype):
+            bits = values.astype(np.float64).view(np.int64)
+            values = ((bits | (bits & DROPPED) + DROPPED) & ~DROPPED).view(np.float64)
         if dtype.kind not in "iu" or values.dtype.kind in "biu":
             return values.astype(dtype)
         wide, limits = values.astype(np.float64), np.iinfo(dtype)

@@ -53,9 +53,9 @@ class Nesting:
         tensors = self.tensors
         dense = dense or tensors.is_everywhere(value) or not value.free
         dense &= not self._is_mostly_empty(value)
-        if dense and is_ordered and dtype.kind in "fc" and self._may_lack_terms(value):
-            dense = not self.exact
-            self.fills_gaps |= dense
+        if dense and is_ordered and self._has_gaps(value, dtype):
+            dense = not (self.exact and value.free)
+            self.fills_gaps |= not self.exact
         if (key := (value, dtype, dense)) not in self.stored:
             make = self.kernels.add if is_ordered else self.compute
             self.stored[key] = make(value, Request(value.free, dtype, dense))
@@ -63,7 +63,11 @@ class Nesting:
 
     def _may_lack_terms(self, value: Expression) -> bool:
         is_sum = isinstance(value, Reduce) and value.reducer == SUM
-        return is_sum and bool(value.free) and not self.tensors.is_everywhere(*value.children)
+        return is_sum and not self.tensors.is_everywhere(*value.children)
+
+    def _has_gaps(self, value: Expression, dtype: DType) -> bool:
+        """Whether a zero in place of missing terms could meet an infinity, and give NaN."""
+        return dtype.kind in "fc" and self._may_lack_terms(value)
 
     def _is_mostly_empty(self, value: Expression) -> bool:
         tensors, extents = self.tensors, self.tensors.extents(value)
@@ -137,6 +141,9 @@ class Nesting:
         if reduction.reducer == SUM:
             term = self._ordered(term, reduction.free, dtype)
         left = tuple(index for index in term.free if index in reduction.indices)
+        is_as_sparse = self.tensors.is_everywhere(term) == self.tensors.is_everywhere(reduction)
+        if not left and reduction.reducer == SUM and is_as_sparse:
+            return term
         return Reduce(term, left, reduction.reducer)
 
     def _ordered(self, term: Expression, kept: Sequence[Dimension], dtype: DType) -> Expression:
@@ -176,7 +183,11 @@ class Nesting:
             return group
         term = self._densified(group.term, dtype)
         value = Reduce(term, summed) if summed else term
-        return Product((), (self._store(value, dtype, is_ordered=True),))
+        conditions = tuple(each for each in group.conditions if not each.free)
+        if self.exact and not value.free and self._has_gaps(value, dtype):
+            # One number cannot be stored sparse, so a flag says whether it has any terms.
+            conditions += (self._store(Reduce(Stored(term), summed), BOOL),)
+        return Product(conditions, (self._store(value, dtype, is_ordered=True),))
 
     def _factor(self, part: Product) -> Factor:
         sparse = not self.tensors.is_everywhere(part.term)
