@@ -334,6 +334,9 @@ def test_convolutions(options, monkeypatch, eager_threads):
                 layer(x)
     x = interleaved.requires_grad_()
     assert_close(*(torch.autograd.grad(each(x).square().sum(), x) for each in (layer, dense)))
+    for each in (layer, dense):
+        each(x).square().sum().backward()
+    assert_close(layer.weight.grad, dense.weight.grad * (dense.weight != 0), 1e-4)
 
 
 def test_grouped_convolutions_stay_dense():

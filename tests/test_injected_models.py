@@ -6,6 +6,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
+from torch.autograd import forward_ad  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn.utils import prune  # noqa: E402
 from torch_support import (  # noqa: E402
     PANELS,
@@ -96,6 +98,22 @@ def test_gradients_to_second_order(format):
     assert torch.autograd.gradgradcheck(call, (x, layer.weight_values, layer.bias))
 
 
+@pytest.mark.parametrize("format", ["csr", "bsr(2, 2)"])
+def test_a_convolutions_gradients_to_second_order(format):
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(2, 3, 2, (2, 1), (3, 0)).double(), torch.randn(2, 2, 3, 2).double()
+    ust.torch.prune(layer, 0.5)
+    ust.torch.inject(layer, x.requires_grad_(), format=format)
+
+    def call(x, values, bias):
+        return torch.func.functional_call(layer, {"weight_values": values, "bias": bias}, x)
+
+    operands = x, layer.weight_values, layer.bias
+    if format == "csr":  # a number in a block's fill would count, but gets no gradient
+        assert torch.autograd.gradcheck(call, operands, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(call, operands, fast_mode=True)
+
+
 def test_function_transforms(pair):
     def results(model):
         jacobian = torch.func.jacrev(model)(X[0])
@@ -140,6 +158,32 @@ def test_injecting_in_inference_mode_leaves_a_model_that_trains():
         model.load_state_dict(perceptron(seed=1, amount=0.5).state_dict())
     model(X).sum().backward()
     assert model[0].weight_values.grad.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+def test_a_repeated_call_notices_what_has_changed(pair):
+    layer, dense = (model[0] for model in pair)
+
+    def dual(layer):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(layer(forward_ad.make_dual(X, X))).tangent
+
+    changes = [
+        lambda layer: layer(X + 1),
+        lambda layer: layer(X[:3]),
+        lambda layer: layer(X.T.contiguous().T),
+        lambda layer: nn.functional.linear(X, layer.weight),
+        lambda layer: torch.enable_grad()(layer)(X).requires_grad,
+        lambda layer: torch.autocast("cpu")(layer.forward)(X).dtype == torch.bfloat16,
+        lambda layer: torch.vmap(layer)(X[None]),
+        lambda layer: make_fx(layer)(X)(X + 1),
+        lambda layer: torch.jit.trace(layer, X)(X + 1),
+        dual,
+    ]
+    with torch.no_grad():
+        for change in changes:
+            assert_close([layer(X), layer(X)], [dense(X)] * 2)
+            assert_close(change(layer), change(dense))
 
 
 def test_bad_operands_never_reach_a_kernel(pair):
@@ -234,4 +278,3 @@ def test_operators_are_registered_properly(pair):
     layer = pair[0][0]
     key, values = layer.weight.weight.layout.key, layer.weight_values
     torch.library.opcheck(torch.ops.ust.linear, (X, values, layer.bias, key, 40, False))
-    assert_close(X @ ust.torch.operators.matrix_of(values, key).T + layer.bias, layer(X))

@@ -10,6 +10,7 @@ import ust.torch
 from ust.codegen.cuda import lifetimes
 from ust.interop import torch_dense, torch_tensors
 from ust.torch import layouts, programs
+from ust.torch.repetition import never
 
 PANELS = "(i, j) -> (j / 8: dense, i: dense, j % 8: compressed)"
 X = torch.randn(5, 24, generator=torch.Generator().manual_seed(1))
@@ -52,10 +53,11 @@ def only_kernels(monkeypatch):
     calls = []
 
     def counted(product):
-        return lambda layout, *rest: calls.append(layout.shape) or product(layout, *rest)
+        return lambda layout, *rest, **more: calls.append(layout) or product(layout, *rest, **more)
 
     with monkeypatch.context() as patch:
         patch.setattr(layouts.Layout, "scatter", None)
+        patch.setattr(layouts.Layout, "repeat", property(lambda _: never, lambda *_: None), False)
         for name in ("linear", "conv2d"):
             patch.setattr(programs, name, counted(getattr(programs, name)))
         yield calls

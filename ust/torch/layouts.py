@@ -23,6 +23,7 @@ from .. import state
 from ..creation import asarray
 from ..sums import Sum
 from ..tensor import Tensor
+from .repetition import Repeat, never
 
 _living: WeakValueDictionary[int, Layout] = WeakValueDictionary()
 _keys = itertools.count()
@@ -50,6 +51,7 @@ class Layout:
         self.key = next(_keys)  # what stands for it in a graph
         self.programs: dict[Hashable, Any] = {}  # by the shapes and types of a call
         self.planned: dict[Hashable, OverTokens] = {}  # by its types
+        self.repeat: Repeat = never
         self._copies: dict[torch.device, Tensor] = {}
         self._last: tuple[Hashable, Tensor] | None = None
         _living[self.key] = self
@@ -178,6 +180,7 @@ def _forget_programs() -> None:
     for layout in list(_living.values()):
         layout.programs.clear()
         layout.planned.clear()
+        layout.repeat = never
 
 
 kept.on_forget.append(_forget_programs)

@@ -6,19 +6,25 @@ Programs take the address of the values in each call, so they read the parameter
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import cache
 from typing import TypeAlias
 
 import torch
 from torch.nn import functional
 
+from ust.codegen.expression import Access, Apply, Reduce
 from ust.planner import memory
+from ust.planner.formulas.formula import Formula
 from ust.planner.pipelines import layers
 from ust.planner.pipelines.convolutions import Geometry, over_patches
+from ust.planner.pipelines.layers import INPUT, OUTPUT, TOKEN
 from ust.planner.problem import NO_HINTS
 
+from ..evaluation import evaluate
 from ..interop.threads import follow_torch
 from ..products import as_dtype
 from .layouts import Layout
+from .repetition import repeater
 from .uses import Window
 
 Bound: TypeAlias = tuple[tuple[int, ...], layers.Run]  # with the shape of its result
@@ -32,8 +38,12 @@ def linear(
     values: torch.Tensor,
     bias: torch.Tensor | None,
     transposed: bool,
+    may_repeat: bool = False,
 ) -> torch.Tensor:
-    """`x @ matrix.T + bias`, or `x @ matrix + bias` if `transposed`, in the type of `x`."""
+    """`x @ matrix.T + bias`, or `x @ matrix + bias` if `transposed`, in the type of `x`.
+
+    If it `may_repeat`, it leaves `layout.repeat` ready for the next call that is like this one.
+    """
     key = x.shape, x.dtype, values.shape, values.dtype, transposed, _described(bias)
     bound = layout.programs.get(key)
     if bound is None or not (x.is_cpu and values.is_cpu):
@@ -44,10 +54,31 @@ def linear(
             return _by_matmul(layout, x, values, bias, transposed).view(shape)
         run = _over_tokens(layout, x, values, bias, transposed).bind(x.numel() // columns)
         bound = _remember(layout, key, (shape, run))
-    x, values, out = x.contiguous(), values.contiguous(), x.new_empty(bound[0])
+    given, x, values, out = x, x.contiguous(), values.contiguous(), x.new_empty(bound[0])
     address = 0 if bias is None else (bias := bias.contiguous()).data_ptr()
     bound[1](values.data_ptr(), x.data_ptr(), address, out.data_ptr())
+    if may_repeat and x is given:
+        layout.repeat = repeater(bound[1], out, x, values, bias, transposed)
     return out
+
+
+def sampled(layout: Layout, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left.T @ right` at the slots of a layout."""
+    formula, operands = _sampling(left.dtype), {"left": left.detach(), "right": right.detach()}
+    if len(left) == 1:  # a vector along the tokens would have one lane in use
+        formula = _sampling(left.dtype, sums=False)
+        operands = {name: each[0] for name, each in operands.items()}
+    slots = layout.on(left.device)
+    parts = (evaluate(formula, operands | {"slots": part})._current() for part in slots.parts)
+    found = [view.library.adopt(view.storage.val).reshape(-1) for view in parts]
+    return found[0] if len(found) == 1 else torch.cat(found)
+
+
+@cache
+def _sampling(dtype: torch.dtype, sums: bool = True) -> Formula:
+    tokens, like = (TOKEN,) * sums, Access("slots", (OUTPUT, INPUT))
+    term = Apply("mul", (Access("left", (*tokens, OUTPUT)), Access("right", (*tokens, INPUT))))
+    return Formula(Reduce(term, tokens) if sums else term, like.indices, as_dtype(dtype), like=like)
 
 
 def conv2d(
@@ -65,10 +96,7 @@ def conv2d(
     x, values, out = x.contiguous(), values.contiguous(), x.new_empty((shape[0], *bound[0]))
     address = 0 if bias is None else (bias := bias.contiguous()).data_ptr()
     for n in range(shape[0]):
-        image, result = (
-            x.data_ptr() + n * x.nbytes // shape[0],
-            out.data_ptr() + n * out.nbytes // shape[0],
-        )
+        image, result = (each.data_ptr() + n * each.nbytes // shape[0] for each in (x, out))
         bound[1](values.data_ptr(), image, address, result)
     return out
 
@@ -77,11 +105,17 @@ def by_patches(
     layout: Layout, x: torch.Tensor, window: Window, layer: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
     """A convolution as a linear layer over the patches of its images."""
+    return layer(patches(layout, x, window).movedim(0, -1)).movedim(-1, 1).contiguous()
+
+
+def patches(layout: Layout, x: torch.Tensor, window: Window) -> torch.Tensor:
+    """A copy with an axis for the weight's columns, and then the result's images and places."""
     kernel = layout.shape[2:]
-    padded = functional.pad(x, window.margins(kernel))
-    patches = functional.unfold(padded, kernel, window.dilation, 0, window.stride)
-    shape = x.shape[0], layout.rows, *window.places(kernel, padded.shape[2:])
-    return layer(patches.mT).mT.contiguous().view(shape)
+    view = functional.pad(x, window.margins(kernel))
+    for axis, reach, step in zip((2, 3), window.reach(kernel), window.stride):
+        view = view.unfold(axis, reach + 1, step)
+    taps = view[..., :: window.dilation[0], :: window.dilation[1]]
+    return taps.permute(1, 4, 5, 0, 2, 3).contiguous().flatten(0, 2)
 
 
 def _described(bias: torch.Tensor | None) -> Hashable:
