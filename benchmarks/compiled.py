@@ -4,19 +4,24 @@ It downloads DistilBERT and SmolLM2-135M from Hugging Face. torch's backend need
 """
 
 import copy
-import os
-import subprocess
-import sys
-import tempfile
 import time
-from functools import partial
 
 import torch
-from models import DISTILBERT, SMOL, CsrLinear, OneDnnLinear, command, pruned, tokens, with_layers
+from models import (
+    DISTILBERT,
+    SMOL,
+    CsrLinear,
+    OneDnnLinear,
+    cold_and_warm,
+    command,
+    pruned,
+    record,
+    tokens,
+    with_layers,
+)
 from report import markdown_table
 
 import ust.torch
-from ust.timing import WrongAnswer, interleave, take_turn
 
 CASES = {"SmolLM2": (SMOL, 1), "DistilBERT": (DISTILBERT, 128)}
 
@@ -32,15 +37,6 @@ def contenders(name):
         "injection alone": injected,
         "ust": torch.compile(injected, backend="ust"),
     }, x
-
-
-def record(report, models, x):
-    expected = models["eager"](x).last_hidden_state
-    for name, each in models.items():
-        if (each(x).last_hidden_state - expected).abs().max() > 1e-4 * expected.abs().max():
-            raise WrongAnswer(f"{name} differs from the pruned dense model")
-    turns = {name: partial(take_turn, partial(m, x), 0.03, 0.05) for name, m in models.items()}
-    report.record(interleave(turns, rounds=9))
 
 
 def smollm(report):
@@ -66,13 +62,9 @@ def distilbert(report):
 
 def compiling(report):
     """The first call of an injected model, in a new process each time."""
-    rows, paths = [], os.pathsep.join([os.path.dirname(__file__), *sys.path])
-    for name in CASES:
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-c", f"import compiled; compiled.first_call({name!r})"]
-            environment = os.environ | {"UST_CACHE_DIR": folder, "PYTHONPATH": paths}
-            run = partial(subprocess.check_output, command, env=environment, text=True)
-            rows.append([name, run().strip(), run().strip()])
+    rows = [
+        [name, *cold_and_warm(f"import compiled; compiled.first_call({name!r})")] for name in CASES
+    ]
     report.notes.append(markdown_table(["Model", "Cold cache", "Warm cache"], rows))
 
 

@@ -113,8 +113,8 @@ def csr_ways(layer: nn.Linear, tokens: int) -> list:
         lambda x: functional.linear(x, matrix, bias),
         lambda x: torch.addmm(column, matrix, x.T.contiguous()).T.contiguous(),
     ]
-    if tokens == 1 and bias is None:
-        ways.append(lambda x: torch.mv(matrix, x[0])[None])
+    if tokens == 1 and bias is None:  # its caller reshapes the result anyway
+        ways.append(lambda x: torch.mv(matrix, x[0]))
     elif tokens == 1:
         ways.append(lambda x: torch.addmv(bias, matrix, x[0])[None])
     return ways

@@ -15,6 +15,7 @@ from functools import partial
 import click
 import torch
 import transformers
+from layers import csr_ways, fastest
 from report import Report, markdown_table
 from torch import nn
 
@@ -43,24 +44,12 @@ class CsrLinear(nn.Module):
 
     def __init__(self, layer, tokens):
         super().__init__()
-        csr, self.bias = layer.weight.detach().to_sparse_csr(), layer.bias
-        indices = csr.crow_indices().int(), csr.col_indices().int()
-        matrix = torch.sparse_csr_tensor(*indices, csr.values(), csr.shape, check_invariants=False)
-        bias = None if self.bias is None else self.bias.detach()
-        column = torch.zeros(len(matrix), 1) if bias is None else bias[:, None]
-        ways = {
-            "linear": lambda x: nn.functional.linear(x, matrix, bias),
-            "addmm": lambda x: torch.addmm(column, matrix, x.T.contiguous()).T.contiguous(),
-        }
-        if tokens == 1 and bias is None:
-            ways["mv"] = lambda x: torch.mv(matrix, x[0])
-        if (kind := (matrix.shape, tokens)) not in self.fastest:
-            x = torch.randn(tokens, matrix.shape[1])
-            times = race({name: partial(way, x) for name, way in ways.items()}, rounds=1)
-            self.fastest[kind] = min(times, key=times.get)
-        self.multiply = ways[self.fastest[kind]]
+        ways, kind = csr_ways(layer, tokens), (layer.weight.shape, tokens)
+        if kind not in self.choices:
+            self.choices[kind] = ways.index(fastest(ways, torch.randn(tokens, layer.in_features)))
+        self.multiply = ways[self.choices[kind]]
 
-    fastest = {}  # noqa: RUF012
+    choices = {}  # noqa: RUF012
 
     def forward(self, x):
         return self.multiply(x.view(-1, x.shape[-1])).view(*x.shape[:-1], -1)
@@ -99,7 +88,12 @@ def compare(model, x, report, with_peers=True):
         models["torch CSR"] = with_layers(model, CsrLinear, x.numel())
     if x.numel() == 1:
         models["a CSR parameter"] = with_layers(model, csr_parameter, 1)
-    expected = model(x).last_hidden_state
+    record(report, models, x)
+    return injection
+
+
+def record(report, models, x):
+    expected = models["eager"](x).last_hidden_state
     for name, each in models.items():
         if (each(x).last_hidden_state - expected).abs().max() > 1e-4 * expected.abs().max():
             raise WrongAnswer(f"{name} differs from the pruned dense model")
@@ -107,7 +101,6 @@ def compare(model, x, report, with_peers=True):
         name: partial(take_turn, partial(each, x), 0.03, 0.05) for name, each in models.items()
     }
     report.record(interleave(turns, rounds=9))
-    return injection
 
 
 def tokens(count):
@@ -157,20 +150,17 @@ def sizes(report):
 
 def injecting(report):
     """The time that `inject` takes on DistilBERT at 90% zeros, in a new process each time."""
+    times = cold_and_warm("import models; models.time_injection()")
+    report.notes.append(markdown_table(["Cold cache", "Warm cache"], [times]))
+
+
+def cold_and_warm(code):
+    """What the code prints in two new processes, which share a new cache."""
+    paths = os.pathsep.join([os.path.dirname(__file__), *sys.path])
     with tempfile.TemporaryDirectory() as folder:
-        code = "import models; models.time_injection()"
-        paths = os.pathsep.join([os.path.dirname(__file__), *sys.path])
         environment = os.environ | {"UST_CACHE_DIR": folder, "PYTHONPATH": paths}
-        rows = [
-            [
-                cache,
-                subprocess.check_output(
-                    [sys.executable, "-c", code], env=environment, text=True
-                ).strip(),
-            ]
-            for cache in ("cold", "warm")
-        ]
-    report.notes.append(markdown_table(["Cache", "Time"], rows))
+        run = partial(subprocess.check_output, env=environment, text=True)
+        return [run([sys.executable, "-c", code]).strip() for _ in range(2)]
 
 
 def time_injection():

@@ -51,8 +51,8 @@ def test_any_format_serves_any_batch(format, monkeypatch, eager_threads):
     with torch.no_grad(), only_kernels(monkeypatch):
         for shape in [(24,), (0, 24), (2, 3, 24), (70, 24), (197, 24)]:
             x = torch.randn(shape)
-            assert_close(model(x), dense(x))
-        assert_close(model(X.T.contiguous().T), dense(X))
+            by_feature = x.movedim(-1, 0).contiguous().movedim(0, -1)
+            assert_close([model(x), model(by_feature)], [dense(x)] * 2)
 
 
 def test_new_batch_sizes_compile_little():

@@ -17,7 +17,7 @@ from ust.codegen.kernel.algebra import constant, load
 from ust.codegen.kernel.builder import parameter
 from ust.codegen.kernel.nodes import Buffer, Define, Kernel
 from ust.codegen.lowering.fusing import size_name
-from ust.codegen.lowering.operands import window_names
+from ust.codegen.lowering.operands import stride_name, window_names
 from ust.codegen.stages import Place, Stage
 from ust.codegen.target import host
 from ust.formats.axes import Dimension
@@ -40,7 +40,10 @@ INPUTS = ("weight", "x", "bias", "out")
 TOKEN, OUTPUT, INPUT = map(Dimension, "tij")
 _SHARE, _GRAIN = 64, 16  # the most tokens that a thread takes by itself, and their unit
 _LIGHT = 400  # entries for each row and column
-_LIMITS, _LIMITED = Buffer("limits", INT64), (window_names(TOKEN)[1], size_name(TOKEN))
+_LIMITS = Buffer("limits", INT64)
+# The number of tokens, how many make a tile, and how far apart the input's features are.
+_LIMITED = window_names(TOKEN)[1], size_name(TOKEN), stride_name("x_val", 1)
+_FAR = 2**31 - 1  # elements: beyond any such distance, and on no vector's boundary
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +83,12 @@ class OverTokens:
     """`out[t, i] = sum[j](weight[i, j] * x[t, j]) + bias[i]`, for any number of tokens.
 
     Planning takes a hundred times as long as a small product, so a few programs serve them all:
-    each is made for some capacity, and a call says how much of it to use.
+    each is made for some capacity, and a call says how much of it to use. An input that is
+    `by_feature` is the transpose of a matrix in C order.
     """
 
-    def __init__(self, layer: Layer) -> None:
-        self._layer, self._threads = layer, get_num_threads()
+    def __init__(self, layer: Layer, by_feature: bool) -> None:
+        self._layer, self._by_feature, self._threads = layer, by_feature, get_num_threads()
         self._programs: dict[int | None, Callable[..., None]] = {}
         # Threads that take tokens of their own hand each other nothing, but each reads the whole
         # weight. That pays if the product is light for its input and output.
@@ -92,6 +96,9 @@ class OverTokens:
         self._divides = self._threads > 1 and is_light and layer.can_be_tiled
 
     def bind(self, tokens: int) -> Run:
+        return self._bind(tokens, tokens if self._by_feature else 1)
+
+    def _bind(self, tokens: int, apart: int) -> Run:
         threads, itemsize = self._threads, self._layer.dtype.itemsize
         share = -(-tokens // (threads * _GRAIN)) * _GRAIN
         divides = self._divides and share > _GRAIN and tokens > (threads - 1) * min(share, _SHARE)
@@ -102,10 +109,14 @@ class OverTokens:
                 self._programs[capacity] = (
                     self._by_rows(capacity) if capacity else self._by_tokens()
                 )
-            return partial(self._programs[capacity], np.array([tokens, share], INT64))
+            return partial(self._programs[capacity], np.array([tokens, share, apart], INT64))
         whole, rest = divmod(tokens, band)
-        bands = [self.bind(band)] * whole + [self.bind(count) for count in [rest] if count]
-        written, read = (band * extent * itemsize for extent in self._layer.weight.shape)
+        bands = [self._bind(band, apart)] * whole + ([self._bind(rest, apart)] if rest else [])
+        outputs, inputs = self._layer.weight.shape
+        written, read = (
+            band * outputs * itemsize,
+            band * (1 if self._by_feature else inputs) * itemsize,
+        )
 
         def run(values: int, x: int, bias: int, out: int) -> None:
             for n, each in enumerate(bands):
@@ -116,6 +127,8 @@ class OverTokens:
     def _problem(self, tokens: int) -> Problem:
         layer = self._layer
         out, x = (memory.layout((tokens, n), layer.dtype, [0, 1]) for n in layer.weight.shape)
+        if self._by_feature:
+            x = memory.without_data(x.shape, x.dtype, (x.itemsize, _FAR * x.itemsize))
         accesses = Access("x", (TOKEN, INPUT)), Access("out", (TOKEN, OUTPUT))
         return layer.problem(*accesses, {"x": x, "out": out})
 
@@ -153,7 +166,7 @@ def tiled_stage(tiler: Tiler, places: Mapping[str, Place]) -> tuple[Stage, int]:
 
 
 def _limited(stage: Stage) -> Stage:
-    """A stage for which each call limits the number of tokens, and how many make a tile."""
+    """A stage for which each call limits some scalars."""
     given = {_at_most(name): stage.scalars[name] for name in _LIMITED if name in stage.scalars}
     return stage._replace(
         kernel=_with_limits(stage.kernel),

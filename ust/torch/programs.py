@@ -44,7 +44,8 @@ def linear(
 
     If it `may_repeat`, it leaves `layout.repeat` ready for the next call that is like this one.
     """
-    key = x.shape, x.dtype, values.shape, values.dtype, transposed, _described(bias)
+    by_feature = _is_by_feature(x)
+    key = x.shape, x.dtype, by_feature, values.shape, values.dtype, transposed, _described(bias)
     bound = layout.programs.get(key)
     if bound is None or not (x.is_cpu and values.is_cpu):
         rows, columns = (layout.rows, layout.columns)[:: -1 if transposed else 1]
@@ -52,14 +53,21 @@ def linear(
         shape = *x.shape[:-1], rows
         if not x.is_cpu or len(layout.slots.parts) > 1 or not x.numel():
             return _by_matmul(layout, x, values, bias, transposed).view(shape)
-        run = _over_tokens(layout, x, values, bias, transposed).bind(x.numel() // columns)
-        bound = _remember(layout, key, (shape, run))
-    given, x, values, out = x, x.contiguous(), values.contiguous(), x.new_empty(bound[0])
+        planned = _over_tokens(layout, x, values, bias, transposed, by_feature)
+        bound = _remember(layout, key, (shape, planned.bind(x.numel() // columns)))
+    if not (by_feature or x.is_contiguous()):
+        x, may_repeat = x.contiguous(), False
+    values, out = values.contiguous(), x.new_empty(bound[0])
     address = 0 if bias is None else (bias := bias.contiguous()).data_ptr()
     bound[1](values.data_ptr(), x.data_ptr(), address, out.data_ptr())
-    if may_repeat and x is given:
+    if may_repeat:
         layout.repeat = repeater(bound[1], out, x, values, bias, transposed)
     return out
+
+
+def _is_by_feature(x: torch.Tensor) -> bool:
+    """Whether the tokens of a feature lie side by side, as kernels would have packed them."""
+    return not x.is_contiguous() and x.movedim(-1, 0).is_contiguous()
 
 
 def sampled(layout: Layout, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -178,11 +186,13 @@ def _over_tokens(
     values: torch.Tensor,
     bias: torch.Tensor | None,
     transposed: bool,
+    by_feature: bool,
 ) -> layers.OverTokens:
     follow_torch()  # a layer that is planned already still prepares a program for each size
-    key = x.dtype, values.dtype, None if bias is None else bias.dtype, transposed
+    key = x.dtype, values.dtype, None if bias is None else bias.dtype, transposed, by_feature
     if (found := layout.planned.get(key)) is None:
-        found = layout.planned[key] = layers.OverTokens(_layer(layout, x, values, bias, transposed))
+        layer = _layer(layout, x, values, bias, transposed)
+        found = layout.planned[key] = layers.OverTokens(layer, by_feature)
     return found
 
 
