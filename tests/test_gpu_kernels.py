@@ -18,10 +18,9 @@ ARCHITECTURES = ["sm_80", "sm_90"]
 
 @pytest.fixture(scope="module")
 def compiler():
-    pathfinder = pytest.importorskip("cuda.pathfinder")
     try:
         nvrtc.compile("", Gpu("sm_90"))
-    except pathfinder.DynamicLibNotFoundError:
+    except ImportError:
         pytest.skip("needs NVRTC")
 
 
@@ -44,6 +43,17 @@ def test_the_schedule_is_reached(name):
 def test_products_compile(compiler, name, architecture):
     plan = ust.plan(ust.matmul, *CASES[name].arguments(), target=architecture)
     assert re.search(CASES[name].instruction, lean_ptx(plan, architecture))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize(
+    "holds", [lambda y: y + 1 > y, lambda y: abs(y) >= 0, lambda y: y * y >= 0], ids=range(3)
+)
+def test_integers_wrap_around(compiler, holds, dtype):
+    """If they could not, each of these would be true, and the kernel would read nothing."""
+    tensor, x = ust.asarray(np.eye(4, dtype=dtype), "csr"), np.ones(4, dtype)
+    plan = ust.plan(ust.matmul, tensor, x, epilog=holds, target="sm_90")
+    assert "ld.global" in lean_ptx(plan, "sm_90")
 
 
 def test_unrolled_loads_are_all_in_flight_before_the_first_sum():

@@ -7,8 +7,13 @@ import re
 
 _PARTS = {
     "index_t": "typedef long long index_t;",
+    "word_t": "typedef unsigned long long word_t;",
     "EACH": '#define EACH(count) _Pragma("unroll") for (int s = 0; s < count; ++s)',
     "DEVICE": "#define DEVICE __device__ __forceinline__",
+    # Signed overflow is undefined in C++, and NVRTC does fold `x + 1 > x` to true.
+    "plus": "DEVICE index_t plus(index_t a, index_t b) { return (word_t)a + b; }",
+    "minus": "DEVICE index_t minus(index_t a, index_t b) { return (word_t)a - b; }",
+    "times": "DEVICE index_t times(index_t a, index_t b) { return (word_t)a * b; }",
     "least": "template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }",
     "greatest": "template <class T> DEVICE T greatest(T a, T b) { return a < b ? b : a; }",
     "as_bits": """

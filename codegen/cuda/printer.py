@@ -197,9 +197,11 @@ class _Function:
             axis = "xyz"[loop.spread - 1]
             own, groups = f"(index_t)blockIdx.{axis}", f"(index_t)gridDim.{axis}"
             if axis == "x":
-                own = f"({own} * blockDim.x + threadIdx.x) / {self.group}"
-                groups = f"{groups} * blockDim.x / {self.group}"
-            start, step = f"{start} + {own} * {step}", f"{groups} * {step}"
+                own, groups = f"({own} * blockDim.x + threadIdx.x)", f"{groups} * blockDim.x"
+                if self.group > 1:
+                    own, groups = f"{own} / {self.group}", f"{groups} / {self.group}"
+            scale = "" if loop.step == 1 else f" * {loop.step}"
+            start, step = f"{start} + {own}{scale}", f"{groups}{scale}"
         return f"index_t {name} = {start}; {name} < {self.value(loop.stop)}; {name} += {step}"
 
     def tile(self, tile: Tile) -> str:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ust.formats.dtypes import BOOL, FLOAT32, DType, is_half
+from ust.formats.dtypes import BOOL, FLOAT32, INT64, DType, is_half
 
 from ..functions import PORTABLE, Definition, definition
 from ..kernel.nodes import Cast, Const, Expr, Op
@@ -32,6 +32,8 @@ _FUNCTIONS = {"min": "least", "max": "greatest", "div": "floor_div", "mod": "flo
 _FUNCTIONS |= {name: name for name in ("lowest_bit", "as_bits", "from_bits")}
 _FORMS = dict.fromkeys(CHOICES, "({} ? {} : {})") | {"real": "({}).re", "imag": "({}).im"}
 _FORMS |= {"neg": "(-({}))", "complex": "from_parts({}, {})"}
+_WRAPPING = {"add": "plus({}, {})", "sub": "minus({}, {})", "mul": "times({}, {})"}
+_WRAPPING |= {"neg": "minus(0, {})"}
 _INFIX = SYMBOLS | {"quotient": "/"}
 _BUILT_IN = {"abs": "fabs", "power": "pow", "muladd": "fma"}  # the others have their own names
 
@@ -91,6 +93,8 @@ class Operations:
             name = f"{operator}_{dtype.name}"
             if name not in self.functions:
                 self.functions[name] = self._function(name, defined)
+        elif operator in _WRAPPING and dtype.kind in "iu":
+            return cast(_WRAPPING[operator].format(*operands), INT64, dtype)
         elif operator in _FORMS:
             return _FORMS[operator].format(*operands)
         elif operator in _INFIX:
@@ -124,9 +128,6 @@ class Operations:
             return names[id(part)]
 
         result, returns = written(defined.value), type_name(defined.value.type.dtype)
-        given = ", ".join(
-            f"{type_name(each.type.dtype)} {each.name}" for each in defined.parameters
-        )
-        return "\n".join(
-            [f"DEVICE {returns} {name}({given}) {{", *lines, f"  return {result};", "}"]
-        )
+        given = (f"{type_name(each.type.dtype)} {each.name}" for each in defined.parameters)
+        head = f"DEVICE {returns} {name}({', '.join(given)}) {{"
+        return "\n".join([head, *lines, f"  return {result};", "}"])
