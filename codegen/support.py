@@ -1,9 +1,11 @@
 """Where an expression can be present, given which of its operands are sparse."""
 
 from collections.abc import Collection, Iterable, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import product
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from ust.formats.axes import Dimension
 
@@ -47,6 +49,21 @@ def support(
         case Apply(operator, operands) if operator in NEEDS_ANY:
             return _minimal(sources for each in operands for sources in inner(each))
     return EVERYWHERE
+
+
+def present_where(operator: str, operands: Sequence[Any]) -> Any:
+    """The same rules point by point, from arrays that say where each operand is present.
+
+    `numpy.True_` stands for everywhere.
+    """
+    gaps = [each for each in operands if each is not np.True_]
+    if operator in NEEDS_FIRST:
+        return operands[0]
+    if operator in NEEDS_ALL and gaps:
+        return reduce(np.logical_and, gaps)
+    if operator in NEEDS_ANY and len(gaps) == len(operands):
+        return reduce(np.logical_or, gaps)
+    return np.True_
 
 
 def ordered(alternatives: Support) -> list[list[Access | Reduce]]:

@@ -24,7 +24,7 @@ RECIPROCAL = "reciprocal"
 INDICATOR = "indicator"  # one where its operand, a condition, holds; absent elsewhere
 REDUCE = "reduce"  # of a value, where a condition holds if there is one; its detail is the reducer
 CAST, STORED = "cast", "stored"
-_RINGS = "fci"  # the kinds of type whose sums and products the rules may rearrange
+RINGS = "fci"  # the kinds of type whose sums and products the rules may rearrange
 _MOST_POWER = 4  # that is written as a product
 
 
@@ -92,7 +92,8 @@ class Algebra(EGraph):
                 return self.sum([self.add(term, dtype) for term in terms], dtype, cancels=True)
             case Reduce():
                 return self._reduction(expression, dtype)
-            case Apply(operator, operands):
+            case Apply(operator):
+                operands = [self.add(*each) for each in notation.typed_children(expression, dtype)]
                 return self._application(operator, operands, dtype)
         names = indices_over(map(domain_of, expression.free))
         leaf = self.leaf(notation.rename(expression, dict(zip(expression.free, names))), dtype)
@@ -101,7 +102,7 @@ class Algebra(EGraph):
     def _reduction(self, reduction: Reduce, dtype: DType) -> Ref:
         value, bound = reduction.value, tuple(map(self.label, reduction.indices))
         domains = dict(zip(bound, map(domain_of, reduction.indices)))
-        if reduction.reducer == notation.SUM and dtype.kind in _RINGS:
+        if reduction.reducer == notation.SUM and dtype.kind in RINGS:
             return self.product([self.add(value, dtype)], dtype, domains)
         condition = presence(value, self.sparse)
         if isinstance(value, Apply) and value.operator == "mask":
@@ -111,12 +112,8 @@ class Algebra(EGraph):
             raise NotImplementedError(f"{reduction} binds an index that its value lacks")
         return self.insert(Node(REDUCE, dtype, operands, bound, reduction.reducer))
 
-    def _application(self, operator: str, operands: tuple[Expression, ...], dtype: DType) -> Ref:
-        conditions = operator in ("mask", "select")
-        refs = [
-            self.add(x, BOOL if conditions and not n else dtype) for n, x in enumerate(operands)
-        ]
-        application: Any = (operator, *refs) if dtype.kind in _RINGS else ()
+    def _application(self, operator: str, refs: Sequence[Ref], dtype: DType) -> Ref:
+        application: Any = (operator, *refs) if dtype.kind in RINGS else ()
         match application:
             case ("add", *terms):
                 return self.insert(Node(SUM, dtype, tuple(terms), (), False))
@@ -129,9 +126,8 @@ class Algebra(EGraph):
             case ("divide", numerator, divisor):
                 return self.product([numerator, self.apply(RECIPROCAL, divisor)], dtype)
             case ("mask", condition, value):
-                return self.product(
-                    [self.insert(Node(INDICATOR, dtype, (condition,))), value], dtype
-                )
+                indicator = self.insert(Node(INDICATOR, dtype, (condition,)))
+                return self.product([indicator, value], dtype)
             case ("power", base, exponent) if (n := self.integer(exponent) or 0) > 0:
                 if n <= _MOST_POWER:
                     return self.product([base] * n, dtype)

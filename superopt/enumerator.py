@@ -7,7 +7,7 @@ the coefficients left out, is part of something equal to the target's.
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import combinations_with_replacement, permutations
+from itertools import combinations, permutations, product
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from ust.codegen.expression import Access, Apply, Expression, Literal, Reduce
 from ust.formats.axes import Dimension
 from ust.formats.dtypes import DType
 
+from .algebra import RINGS
 from .fields import Fields
 from .interpreter import Interpreter, Operand
 from .program import domain_of, shape_of
@@ -26,6 +27,7 @@ ENUMERATION = "enumeration"
 _MOST_OPERATIONS = 4  # in a term; the rules go on from what is found
 _MOST_MONOMIALS = 64
 _EXTENT = 3
+_UNKNOWN = "?"  # starts the name of a part that is no polynomial
 _RING = ("add", "sub", "mul", "neg")
 
 Monomial: TypeAlias = tuple[str, ...]  # tensors, and the domains of sums
@@ -41,7 +43,9 @@ def discoveries(
     value: Expression, dtype: DType, pruner: Pruner, stop: Callable[[], bool]
 ) -> Iterator[tuple[Expression, Expression]]:
     """Parts of an expression, each with a shorter term that is very likely equal to it."""
-    for region in dict.fromkeys(_regions(value)) if dtype.kind in "fci" else ():
+    if dtype.kind not in RINGS:
+        return
+    for region in dict.fromkeys(_regions(value, dtype)):
         unknowns = {x: _unknown(x, n) for n, x in enumerate(dict.fromkeys(_atoms(region)))}
         target = notation.substitute(region, unknowns)
         # Only a sum of terms can be factored, and a product's orders are the rules' business.
@@ -56,13 +60,14 @@ def _is_polynomial(node: Expression) -> bool:
 
 
 def _atoms(node: Expression) -> Iterator[Expression]:
-    if not _is_polynomial(node):
+    if _is_polynomial(node):
+        for child in dict.fromkeys(node.children):
+            yield from _atoms(child)
+    else:
         yield node
-    for child in dict.fromkeys(node.children) if _is_polynomial(node) else ():
-        yield from _atoms(child)
 
 
-def _regions(value: Expression) -> Iterator[Expression]:
+def _regions(value: Expression, dtype: DType) -> Iterator[Expression]:
     """Those that are computed in the same type as `value`."""
     seen, waiting = set(), [value]
     while waiting:
@@ -72,11 +77,12 @@ def _regions(value: Expression) -> Iterator[Expression]:
                 yield node
                 waiting += _atoms(node)
             elif isinstance(node, Apply | Reduce):
-                waiting += node.children[getattr(node, "operator", "") in ("mask", "select") :]
+                children = notation.typed_children(node, dtype)
+                waiting += (child for child, own in children if own == dtype)
 
 
 def _unknown(atom: Expression, n: int) -> Expression:
-    return atom if isinstance(atom, Access | Literal) else Access(f"?{n}", atom.free)
+    return atom if isinstance(atom, Access | Literal) else Access(f"{_UNKNOWN}{n}", atom.free)
 
 
 def _abstract(node: Expression) -> Abstract:
@@ -100,12 +106,9 @@ class _Enumeration:
     ) -> None:
         self.target, self.abstract, self.dtype, self.pruner = target, abstract, dtype, pruner
         parts = list(notation.nodes(target))
-        self.bound = list(
-            dict.fromkeys(x for n in parts if isinstance(n, Reduce) for x in n.indices)
-        )
-        self.size = sum(
-            len(n.indices) if isinstance(n, Reduce) else bool(n.children) for n in parts
-        )
+        summed = [index for x in parts if isinstance(x, Reduce) for index in x.indices]
+        self.bound = list(dict.fromkeys(summed))
+        self.size = len(summed) + sum(isinstance(x, Apply) for x in parts)  # in operations
         reads = notation.accesses(target)
         extents = {domain_of(index): _EXTENT for each in reads for index in each.free}
         fields = Fields(np.random.default_rng(0))
@@ -119,7 +122,9 @@ class _Enumeration:
     def _placements(self, access: Access) -> Iterator[Expression]:
         """Also with other bound indices of the same domains."""
         yield access
-        for old, new in permutations(self.bound, 2) if access.operand[0] != "?" else ():
+        if access.operand.startswith(_UNKNOWN):
+            return
+        for old, new in permutations(self.bound, 2):
             if old in access.free and domain_of(old) == domain_of(new):
                 yield notation.rename(access, {old: new, new: old})
 
@@ -155,17 +160,14 @@ class _Enumeration:
             yield Apply("mul", (term.expression,) * 2), (term, term)
             for index in set(self.bound).intersection(term.expression.free):
                 yield Reduce(term.expression, (index,)), (term,)
-        for m, n in combinations_with_replacement(range(len(levels)), 2):
-            for k, left in enumerate(levels[m]) if m + n == len(levels) - 1 else ():
-                for right in levels[n][k + 1 if m == n else 0 :]:
-                    pair = left.expression, right.expression
-                    for operator, operands in (
-                        ("mul", pair),
-                        ("add", pair),
-                        ("sub", pair),
-                        ("sub", pair[::-1]),
-                    ):
-                        yield Apply(operator, operands), (left, right)
+        for m in range((len(levels) + 1) // 2):
+            n = len(levels) - 1 - m
+            pairs = combinations(levels[m], 2) if m == n else product(levels[m], levels[n])
+            for left, right in pairs:
+                operands = left.expression, right.expression
+                for operator in ("mul", "add", "sub"):
+                    yield Apply(operator, operands), (left, right)
+                yield Apply("sub", operands[::-1]), (left, right)
 
     def _occurs(self, abstract: Abstract) -> bool:
         """Whether some multiple of it is among the target's terms."""

@@ -60,10 +60,8 @@ class Operation:
         else:
             work = costs.operations(node.operator)
         sources = [(each.access.operand, each.indices) for each in self.sources]
-        itemsize = node.dtype.itemsize
-        cost = costs.nest(
-            sizes, self.domains, sources, self.reads, work, itemsize, bool(node.bound)
-        )
+        itemsize, sums = node.dtype.itemsize, int(bool(node.bound))
+        cost = costs.nest(sizes, self.domains, sources, self.reads, work, itemsize, sums)
         if node.bound:
             thinning = [self.pattern.access.operand] if self.pattern else []
             kept = sizes.volume((self.domains[slot] for slot in self.slots), thinning)
@@ -157,7 +155,7 @@ class Extractor:
         forms = [Form()]
         for terms in options:
             grown = [form.extended(term) for form in forms for term in terms if form.admits(term)]
-            forms = self._selected(grown, width) if len(forms) > 1 < len(terms) else grown
+            forms = self._selected(grown, width) if min(len(forms), len(terms)) > 1 else grown
         return forms
 
     def _best(self, id: int, wanted: Pattern | None) -> list[Term]:

@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 
 from ust.codegen.expression import Apply, Assignment, Expression, Literal, Typed, joined, transform
+from ust.formats.dtypes import double_type
 
 from .algebra import Cancelling
-from .interpreter import widened
 
 _MOST_LOSS = 16  # how many times larger than their sum the terms may be
 _SPARE = 2**26  # the same again, once float32 is widened
@@ -25,9 +25,8 @@ def guarded(assignment: Assignment, is_widened: bool = False) -> Assignment:
         return Apply("select", (Typed(lost, assignment.dtype), Literal(math.nan), total))
 
     if is_widened:
-        assignment = replace(
-            assignment, value=wide(assignment.value), dtype=widened(assignment.dtype)
-        )
+        dtype = double_type(assignment.dtype)
+        assignment = replace(assignment, value=wide(assignment.value), dtype=dtype)
     return replace(assignment, value=transform(assignment.value, guard))
 
 
@@ -37,6 +36,8 @@ def unguarded(value: Expression) -> Expression:
 
 def wide(value: Expression) -> Expression:
     """With float64 for every float."""
-    return transform(
-        value, lambda x: replace(x, dtype=widened(x.dtype)) if isinstance(x, Typed) else x
-    )
+
+    def widened(node: Expression) -> Expression:
+        return replace(node, dtype=double_type(node.dtype)) if isinstance(node, Typed) else node
+
+    return transform(value, widened)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
 from itertools import product
 from typing import Any, NamedTuple, Protocol
 
@@ -12,15 +11,16 @@ import numpy as np
 from ust.codegen import expression as notation
 from ust.codegen.expression import ORIGIN, Access, Apply, Expression, Literal, Reduce, Reducer
 from ust.codegen.kernel.operators import OPERATORS, converted
-from ust.codegen.support import NEEDS_ALL, NEEDS_ANY, NEEDS_FIRST, is_sparse
+from ust.codegen.support import is_sparse, present_where
 from ust.formats.axes import Dimension
-from ust.formats.dtypes import BOOL, Array, DType, accumulator_type
+from ust.formats.dtypes import BOOL, Array, DType, accumulator_type, double_type
 
 from .algebra import Cancelling
 from .program import Program, domain_of, shape_of, size_of
 from .sgraph import Kernel, SGraph
 
-_TRUE = np.array(True)
+_TRUE: Any = np.True_
+_FLOAT = np.dtype(np.float64)
 
 
 class Arithmetic(Protocol):
@@ -49,7 +49,7 @@ class Reals:
         self.wide = wide
 
     def cast(self, values: Array, dtype: DType) -> Array:
-        return converted(np.asarray(values), widened(dtype) if self.wide else dtype)
+        return converted(np.asarray(values), double_type(dtype) if self.wide else dtype)
 
     number = cast
 
@@ -68,11 +68,6 @@ class Reals:
 
     def junk(self, shape: tuple[int, ...], dtype: DType) -> Array:
         return self.cast(np.full(shape, np.nan), dtype)
-
-
-def widened(dtype: DType) -> DType:
-    kind = accumulator_type(dtype).kind
-    return np.dtype({"f": np.float64, "c": np.complex128}[kind]) if kind in "fc" else dtype
 
 
 class Operand(NamedTuple):
@@ -180,20 +175,20 @@ class Interpreter:
                 return arithmetic.cast(arithmetic.cast(values, inner), dtype), present
             case notation.Stored(value):
                 present = self._at(value, BOOL if isinstance(value, Access) else _FLOAT).present
-                return arithmetic.number(present, dtype), present
+                return arithmetic.number(np.asarray(present), dtype), present
             case Cancelling(terms):
                 return self._part(notation.joined("add", terms), dtype, free)
             case Reduce():
                 return self._reduce(node, dtype)
         assert isinstance(node, Apply)
-        operator, first = node.operator, BOOL if node.operator in ("mask", "select") else dtype
-        parts = [self._part(x, dtype if n else first, free) for n, x in enumerate(node.operands)]
+        operator = node.operator
+        parts = [self._part(*each, free) for each in notation.typed_children(node, dtype)]
         numbers, presences = zip(*parts)
         if operator == "mask":
             return numbers[1], np.asarray(arithmetic.truth(numbers[0]))
         if operator == "select":
             return np.where(arithmetic.truth(numbers[0]), numbers[1], numbers[2]), _TRUE
-        return arithmetic.apply(operator, numbers, dtype), _presence(operator, presences)
+        return arithmetic.apply(operator, numbers, dtype), present_where(operator, presences)
 
     def _reduce(self, node: Reduce, dtype: DType) -> tuple[Array, Array]:
         indices, kept = (*node.free, *node.indices), self._shape(node.free)
@@ -205,20 +200,6 @@ class Interpreter:
         stays_sparse = is_sparse(node.value, node.free, sparse)
         total = self.arithmetic.reduce(node.reducer, values, present, dtype)
         return total, np.asarray(present.any(axis=-1)) if stays_sparse else _TRUE
-
-
-_FLOAT = np.dtype(np.float64)
-
-
-def _presence(operator: str, parts: Sequence[Array]) -> Array:
-    gaps = [each for each in parts if each is not _TRUE]
-    if operator in NEEDS_FIRST:
-        return parts[0]
-    if operator in NEEDS_ALL and gaps:
-        return reduce(np.logical_and, gaps)
-    if operator in NEEDS_ANY and len(gaps) == len(parts):
-        return reduce(np.logical_or, gaps)
-    return _TRUE
 
 
 def _aligned(array: Array, own: Sequence[Dimension], wanted: Sequence[Dimension]) -> Array:

@@ -37,7 +37,6 @@ def laid_out(plan: SGraph) -> SGraph:
 def _order(step: Step, steps: Sequence[Step]) -> list[int]:
     """As in what the step reads; but the lanes of a sparse loop need a dense axis to be last."""
     output, pattern = step.assignment.output, step.assignment.pattern
-
     last = [domain_of(index) for index in steps[-1].assignment.output.free[-1:]]
 
     def depth(axis: int) -> tuple[int, ...]:

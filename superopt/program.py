@@ -108,9 +108,8 @@ class Program:
     @cached_property
     def has_gaps(self) -> bool:
         parts = (node for result in self.results for node in nodes(result.value))
-        return bool(self.layouts) or any(
-            isinstance(x, Apply) and x.operator == "mask" for x in parts
-        )
+        has_mask = any(isinstance(x, Apply) and x.operator == "mask" for x in parts)
+        return has_mask or bool(self.layouts)
 
     @cached_property
     def conditions(self) -> set[str]:

@@ -119,9 +119,8 @@ def _samples(extents: Mapping[str, int], densities: Mapping[str, float]) -> Size
 
     def spread(example: float, low: float, high: float) -> Cost:
         near = example * 2 ** random.uniform(-3, 3, _NEAR)
-        return np.array(
-            [example, *near, *np.exp(random.uniform(math.log(low), math.log(high), _FAR))]
-        )
+        far = np.exp(random.uniform(math.log(low), math.log(high), _FAR))
+        return np.array([example, *near, *far])
 
     sizes = Sizes.of(
         {domain: spread(extent, 1, 2**14) for domain, extent in sorted(extents.items())},

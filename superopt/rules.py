@@ -114,9 +114,8 @@ def merge_sums(graph: Algebra, node: Node) -> Iterator[Ref]:
     """a + (b + c) = a + b + c"""
     inner = _openings(graph, node, SUM)
     if inner and len(terms := _spliced(node, inner)) <= _MOST_MERGED:
-        yield graph.sum(
-            terms, node.dtype, any(_is_delicate(graph, n) for n in (node, *inner.values()))
-        )
+        cancels = any(_is_delicate(graph, each) for each in (node, *inner.values()))
+        yield graph.sum(terms, node.dtype, cancels)
 
 
 def distribute(graph: Algebra, node: Node) -> Iterator[Ref]:

@@ -20,17 +20,17 @@ from .forms import RESTRICT, Extractor
 from .layout import laid_out
 from .placement import Placer
 from .program import Program
-from .pruning import PRUNINGS, Pruner
+from .pruning import EXPRESSIONS, PRUNINGS, Pruner
 from .rules import RULES, Rule, saturate
 from .sgraph import Grouper, SGraph
 
-Progress = Callable[
-    [str, float], None
-]  # told of a stage, and of the share of the work that is done
+# It is told of a stage, and of the share of the work that is done.
+Progress = Callable[[str, float], None]
 
 _MOST_NODES, _MOST_TERMS = 2500, 20_000
 _FORMS, _PLACEMENTS, _GROUPINGS, _FRONTIER = 24, 4, 4, 96  # how many go on from each stage
-_PLAIN = 2
+_PLAIN = 2  # plans without a rewrite
+_ENUMERATING, _REWRITING, _FUSING = 0.15, 0.35, 0.9  # the share of the budget at which each ends
 
 
 class Settings(NamedTuple):
@@ -74,7 +74,10 @@ def search(
     if settings.enumerates:
         _enumerate(program, graph, pruner)
     progress("rewriting", 0.1)
-    dry = saturate(graph, settings.rules, lambda: len(graph) > _MOST_NODES or pruner.spent() > 0.35)
+    dry = saturate(
+        graph, settings.rules, lambda: len(graph) > _MOST_NODES or pruner.spent() > _REWRITING
+    )
+    is_late = not dry and pruner.spent() > _REWRITING
     pruner.counts["nodes"] = len(graph)
 
     progress("extracting", 0.3)
@@ -86,10 +89,13 @@ def search(
         progress("fusing", 0.5 + 0.5 * n / len(forms))
         for placement in placer.placements(form, _PLACEMENTS):
             plans += grouper.sgraphs(placement, _GROUPINGS)
-        if pruner.spent() > 0.9:
+        if pruner.spent() > _FUSING:
             break
-    stopped = "it had tried everything" if dry else "the e-graph was full"
-    stopped = "it ran out of time" if pruner.spent() > 0.9 else stopped
+    stopped = "it had tried everything"
+    if pruner.spent() > _FUSING or is_late:
+        stopped = "it ran out of time"
+    elif not dry:
+        stopped = "the e-graph was full"
     pruner.extend()
     # Whatever the costs say, something is left if every rewrite fails a check.
     plain = pruner.select([each for each in plans if each.rewrites <= {RESTRICT}], _PLAIN)
@@ -102,8 +108,8 @@ def search(
 
 def _enumerate(program: Program, graph: Algebra, pruner: Pruner) -> None:
     def stop() -> bool:
-        crowded = pruner.counts["terms"] - pruner.counts["abstract expressions"] > _MOST_TERMS
-        return crowded or pruner.spent() > 0.15
+        crowded = pruner.counts["terms"] - pruner.counts[EXPRESSIONS] > _MOST_TERMS
+        return crowded or pruner.spent() > _ENUMERATING
 
     graph.reason = frozenset([ENUMERATION])
     for result in program.results:

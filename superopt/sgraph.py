@@ -164,10 +164,8 @@ class SGraph:
             bound = [index for index in _indices(step) if index not in own]
             taken += (fresh := indices_over(map(domain_of, bound), taken))
             value = transform(rename(step.assignment.value, dict(zip(bound, fresh))), expanded)
-            values[step.name] = (
-                own,
-                value if step.name == output.operand else Typed(value, step.stored_as),
-            )
+            is_result = step.name == output.operand
+            values[step.name] = own, value if is_result else Typed(value, step.stored_as)
         return values[output.operand][1]
 
     def __str__(self) -> str:
@@ -190,13 +188,10 @@ class Grouper:
         pruner, kernels = self.pruner, tuple(Kernel((step,)) for step in placement.steps)
         found = [boldest := SGraph(kernels, placement.form.rewrites)]
         for step in reversed(placement.steps):
-            grown = {
-                each: list(self._moves(each, step)) for each in dict.fromkeys([*found, boldest])
-            }
+            grown = {x: list(self._moves(x, step)) for x in dict.fromkeys([*found, boldest])}
             # Fusion often pays only at the last producer, so the plan that always fuses stays.
-            boldest = next(
-                (x for x in grown[boldest] if x.aligned and not x.calls_library), boldest
-            )
+            fused = (each for each in grown[boldest] if each.aligned and not each.calls_library)
+            boldest = next(fused, boldest)
             new = [each for moves in grown.values() for each in moves]
             pruner.counts["groupings"] += len(new)
             new = [each for each in new if not pruner.prunes(SHAPES, not each.aligned)]

@@ -63,9 +63,8 @@ class Step:
         walked = {index for each in self.patterns.values() for index in each.free}
         dense = [each for each in self.reads if each not in self.patterns]
         others = {index for each in dense for index in each.free} - walked
-        gathers = self.reductions and any(
-            walked & set(self.reductions[0].indices) & set(x.free) for x in dense
-        )
+        summed = walked.intersection(self.reductions[0].indices if self.reductions else ())
+        gathers = any(summed.intersection(each.free) for each in dense)
         return others.pop() if gathers and len(others) == 1 else None
 
     @cached_property
@@ -122,11 +121,7 @@ class Step:
         return sizes.cached(self, self._cost)
 
     def _cost(self, sizes: Sizes) -> Cost:
-        output, value, reductions = (
-            self.assignment.output,
-            self.assignment.value,
-            self.reductions,
-        )
+        output, value, reductions = self.assignment.output, self.assignment.value, self.reductions
         results = {each: Access("", output.free) for each in reductions}
         cost = self._nest(sizes, output.free, [notation.substitute(value, results)], False)
         if reductions:
@@ -146,10 +141,9 @@ class Step:
             work += sum(not (isinstance(x, Apply) and x.operator == "mul") for x in values)
         sources = self._sources(values[0]) if reduces else filter(None, [self.assignment.pattern])
         followed = [(each.operand, each.free) for each in sources]
-        sparse = {self.patterns[each] for each in parts if each in self.patterns}  # type: ignore[index]
-        reads = [
-            x.free for x in parts if isinstance(x, Access) and x.free and x not in self.patterns
-        ]
+        accesses = [each for each in parts if isinstance(each, Access) and each.free]
+        sparse = {self.patterns[each] for each in accesses if each in self.patterns}
+        reads = [each.free for each in accesses if each not in self.patterns]
         domains = {index: domain_of(index) for index in indices}
         itemsize = self.assignment.dtype.itemsize
         cost = costs.nest(sizes, domains, followed, reads, work, itemsize, reduces * len(values))

@@ -57,9 +57,8 @@ class Writer:
         operation, node, outside = term.operation, term.operation.node, self.taken
         names = dict(zip(operation.slots, slots))
         if node.operator == LEAF:
-            leaf = notation.rename(
-                node.detail, {x: names[n] for n, x in enumerate(node.detail.free)}
-            )
+            free = {index: names[slot] for slot, index in enumerate(node.detail.free)}
+            leaf = notation.rename(node.detail, free)
             if isinstance(leaf, Access) and leaf.operand in self.program.sparse:
                 self.patterns[leaf] = leaf
             return leaf

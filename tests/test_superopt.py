@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import sympy
+from program_support import attention, squared_error
 from random_programs import RandomProgram
 
 import ust
@@ -21,8 +22,9 @@ from ust.superopt.search import Example, Settings, search
 from ust.superopt.symbols import Symbols
 from ust.superopt.verification import agrees, prove
 from ust.superoptimizer import checks
-from ust.superoptimizer.checks import HardInputs, matches_float64
+from ust.superoptimizer.checks import matches_float64
 from ust.superoptimizer.execution import Executable
+from ust.superoptimizer.hard_inputs import HardInputs
 from ust.superoptimizer.problems import Problem
 from ust.tracing import trace
 
@@ -72,14 +74,6 @@ def products(plan):
 
 def without(name):
     return tuple(rule for rule in rules.RULES if rule.name != name)
-
-
-def squared_error(S, U, V):
-    return ust.sum((S - U @ V.T) ** 2)
-
-
-def attention(Q, K, V, M):
-    return ust.softmax(Q @ K.T, mask=M) @ V
 
 
 def test_tensors_are_one_class_whatever_their_indices_are_called():

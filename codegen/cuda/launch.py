@@ -27,6 +27,18 @@ def gpu(device: int) -> Gpu:
     return Gpu(f"sm_{cupy().cuda.Device(device).compute_capability}")
 
 
+class _External(NamedTuple):
+    pointer: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.pointer
+
+
+def external_stream(pointer: int) -> Any:
+    """Another library's stream as one of CuPy's."""
+    return cupy().cuda.Stream.from_external(_External(pointer))
+
+
 class _Launch(NamedTuple):
     function: Callable[..., None]
     grid: tuple[int, ...]

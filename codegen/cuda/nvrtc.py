@@ -41,9 +41,8 @@ def compile(source: str, gpu: Gpu) -> Compiled:
 
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"ust.cu", 0, None, None)
     try:
-        status = nvrtc.nvrtcCompileProgram(
-            program, len(options), (ctypes.c_char_p * len(options))(*options)
-        )
+        array = (ctypes.c_char_p * len(options))(*options)
+        status = nvrtc.nvrtcCompileProgram(program, len(options), array)
         log = output("ProgramLog").decode().rstrip("\0")
         if status:
             raise RuntimeError(f"NVRTC failed with status {status} for {gpu.name}:\n{log}")
@@ -54,10 +53,12 @@ def compile(source: str, gpu: Gpu) -> Compiled:
 
 @cache
 def _library() -> Any:
+    remedy = "compiling for a GPU needs NVRTC; in the ust folder, run pip install '.[cuda]'"
     try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
+        from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
     except ImportError:
-        raise ImportError(
-            "compiling for a GPU needs the cuda extra: pip install '.[cuda]'"
-        ) from None
-    return ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
+        raise ImportError(remedy) from None
+    try:
+        return ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except DynamicLibNotFoundError as error:
+        raise ImportError(remedy) from error

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ust.codegen.cuda.launch import cupy, external_stream
 from ust.formats.dtypes import DType
 
 # The manual asks only for an element's size, but SpMM before CUDA 13.1 can go wrong on less.
@@ -84,13 +85,6 @@ def _handle(cusparse: Any, device: int) -> tuple[int, threading.Lock]:
         return cusparse.create(), threading.Lock()
 
 
-class _Stream(NamedTuple):
-    pointer: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.pointer
-
-
 @contextmanager
 def relaxed_capture() -> Iterator[None]:
     """Let this thread allocate while a graph is being captured, as torch's allocator does."""
@@ -122,7 +116,7 @@ class Binding:
 
     def __init__(self, call: Call, preprocess: bool) -> None:
         self._call, self._preprocesses = call, preprocess
-        self._cuda = import_module("cupy").cuda
+        self._cuda = cupy().cuda
         self._cusparse = cusparse = library()
         self._handle, self._lock = _handle(cusparse, call.sparse.values.device.id)
         operation = cusparse.Operation["TRANSPOSE" if call.transposed else "NON_TRANSPOSE"]
@@ -172,7 +166,7 @@ class Binding:
         compute = VALUE_TYPES[call.compute.name]
         arguments = (self._handle, *self._operations, *operands, compute, self._algorithm)
         # CuPy's pool reuses memory in the order of the stream that is current when it is taken.
-        with relaxed_capture(), self._cuda.Stream.from_external(_Stream(stream)):
+        with relaxed_capture(), external_stream(stream):
             memory = self._cuda.alloc(self._buffer_size(*arguments))
         if preprocess:
             self._preprocess(*arguments, memory.ptr)

@@ -26,10 +26,8 @@ def require_version(version: Version, least: Version, what: str, name: str = "cu
 def roles(problem: Problem, accesses: dict[str, Access]) -> tuple[Dimension, Dimension]:
     """The index of A that the output keeps, and the one that is summed over."""
     (total,), sparse, x = problem.assignment.reductions, accesses.get("A"), accesses.get("x")
-    if not (sparse and x) or total.value not in (
-        Apply("mul", (sparse, x)),
-        Apply("mul", (x, sparse)),
-    ):
+    products = (Apply("mul", (sparse, x)), Apply("mul", (x, sparse))) if sparse and x else ()
+    if not (sparse and x and total.value in products):
         raise Refusal("it is not a product of a sparse and a dense operand")
     output = problem.assignment.output.indices
     require(
@@ -46,17 +44,12 @@ def dense(problem: Problem, access: Access, row: Dimension) -> Dense:
     array = problem.storages[access.operand].strided
     strides = dict(zip(access.indices, array.strides))
     size, rows, columns = array.itemsize, problem.extents[row], problem.width
-    row_stride = strides.pop(row)
+    down = strides.pop(row)
     # An axis too short to step along can have any stride.
-    if rows == 1 or row_stride == size:
-        stride = strides.popitem()[1] if columns > 1 else rows * size
-        if stride >= rows * size and not stride % size:
-            return Dense(rows, columns, stride // size, False, array.dtype)
-    elif (
-        columns > 1
-        and strides.popitem()[1] == size
-        and row_stride >= columns * size
-        and not row_stride % size
-    ):
-        return Dense(rows, columns, row_stride // size, True, array.dtype)
+    across = strides.popitem()[1] if columns > 1 else rows * size
+    if rows == 1 or down == size:
+        if across >= rows * size and not across % size:
+            return Dense(rows, columns, across // size, False, array.dtype)
+    elif columns > 1 and across == size and down >= columns * size and not down % size:
+        return Dense(rows, columns, down // size, True, array.dtype)
     raise Refusal(f"cuSPARSE cannot follow the strides {array.strides} of {access.operand}")

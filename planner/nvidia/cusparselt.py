@@ -70,6 +70,7 @@ class Routine:
         saved_bytes = self.out.span * size * ("beta" in inputs)
         sizes = [program.scratch_bytes, 1, saved_bytes, self.out.rows * self.x.rows * size]
         rounded = (-(-n // _SCRATCH_ALIGNMENT) for n in [*sizes, *self.multiplier.sizes])
+        # Each part of the scratch starts where the one before ends.
         flag, saved, *offsets, total = (n * _SCRATCH_ALIGNMENT for n in accumulate(rounded))
         places = Place(SCRATCH, flag), Place(SCRATCH, saved // size)
         stages = self._stages(program, *places, Place(SCRATCH, offsets[0] // size))
@@ -113,7 +114,9 @@ class Routine:
 
 
 def _over(matrix: Dense, kernel: Kernel, **buffers: Place) -> Stage:
-    lines, length = (matrix.rows, matrix.columns)[:: 1 if matrix.row_major else -1]
+    lines, length = matrix.rows, matrix.columns
+    if not matrix.row_major:
+        lines, length = length, lines
     scalars = {"lines": lines, "length": length, "leading": matrix.leading}
     return Stage(kernel, buffers, scalars, grid=(length, lines))
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ust.codegen.cuda.launch import cupy
+
 from .cusparse_calls import ALIGNMENT, VALUE_TYPES, Dense, relaxed_capture
 
 # cuSPARSE's `cusparseOrder_t` and `cusparseOperation_t`, which cuSPARSELt shares.
@@ -36,7 +38,7 @@ class Multiplier:
 
     def __init__(self, lt: Any, device: int, x: Dense, out: Dense) -> None:
         self._lt = lt
-        with import_module("cupy").cuda.Device(device), relaxed_capture(), ExitStack() as owned:
+        with cupy().cuda.Device(device), relaxed_capture(), ExitStack() as owned:
             self._handle, self._lock = _handle(lt, device)
             with self._lock:
                 self._plan = self._make_plan(x, out, owned)

@@ -18,12 +18,12 @@ from ust.codegen.kernel.nodes import Buffer
 from ust.codegen.lowering.reduction import ALARM
 from ust.codegen.schedule import ScheduleError
 from ust.codegen.stages import Place
-from ust.formats.dtypes import Array
+from ust.formats.dtypes import Array, double_type
 from ust.planner import threads
 from ust.planner.problem import Problem
 
 from . import rules, simulation
-from .memories import Memory, wide
+from .memories import Memory
 from .nests import Document, Entry, Nest
 from .probes import Probe, probes
 from .programs import Staged, staged
@@ -35,6 +35,8 @@ from .writing import identity
 
 _THREADS = 3
 _TOLERANCE = 1e-9  # in doubles, whatever the nest's type
+# Lowering and the printers stop at whatever they were not written for, each in its own way.
+_UNFORESEEN = MalformedKernel, ArithmeticError, LookupError, TypeError, ValueError, AssertionError
 
 
 def check(text: str) -> Verdict:
@@ -111,22 +113,12 @@ def _simulated(entry: Entry) -> Fault | None:
     except Fault as fault:
         return fault.with_traceback(None)
     except ScheduleError as error:
-        loops = enumerate(entry.choices.schedule.loops)
-        named = (
-            n for n, loop in loops if re.search(f"`for {re.escape(str(loop.axis))}[:`]", str(error))
-        )
+        heads = (f"`for {re.escape(str(x.axis))}[:`]" for x in entry.choices.schedule.loops)
+        named = (depth for depth, head in enumerate(heads) if re.search(head, str(error)))
         return Fault("legality", str(error), next(named, "nest"))
     except MemoryError:
         return Fault("limit", "its smallest operands are too large to check")
-    # Lowering and the printers stop at whatever they were not written for, each in its own way.
-    except (
-        MalformedKernel,
-        ArithmeticError,
-        LookupError,
-        TypeError,
-        ValueError,
-        AssertionError,
-    ) as error:
+    except _UNFORESEEN as error:
         return Fault("legality", f"no kernel can be made of these loops ({type(error).__name__})")
     return None
 
@@ -177,9 +169,8 @@ class _Machine:
             return Memory.over(name, f"`{buffer.name}`")
         key = (name, buffer.dtype) if name in self.program.temporaries else name
         if key not in self.memories:
-            cells = np.zeros(
-                self.program.temporaries[name] // buffer.dtype.itemsize, wide(buffer.dtype)
-            )
+            count = self.program.temporaries[name] // buffer.dtype.itemsize
+            cells = np.zeros(count, double_type(buffer.dtype))
             self.memories[key] = Memory("a temporary", cells, is_set=False)
             self.memories[key].is_shared = name not in self.program.workspaces
         return self.memories[key]

@@ -66,10 +66,8 @@ def check_description(
         if isinstance(node, Reduce):
             is_whole = node in assignment.reductions and set(node.indices) == summed
             require(is_whole, "reductions lie side by side, over the indices that the output lacks")
-            require(
-                {*accesses(node.reducer.combine)} <= {LEFT, RIGHT},
-                "expected `left[]` and `right[]`",
-            )
+            sides = set(accesses(node.reducer.combine))
+            require(sides <= {LEFT, RIGHT}, "expected `left[]` and `right[]`")
         require(not isinstance(node, Coordinate) or node.index in indices, "unknown coordinate")
     require(assignment.reductions or not summed, "an index is neither reduced nor in the output")
 

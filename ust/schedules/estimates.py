@@ -16,12 +16,13 @@ from ust.formats.axes import Dimension, Quotient, Remainder
 from ust.formats.storage import val_shape
 from ust.planner.threads import threads_for
 
-from .nests import Entry, Nest
+from .nests import Entry, Nest, stored_level
 from .ordering import over_terms
 
 _CYCLE, _CALL = 0.23e-9, 1e-6  # seconds
 _PORTS, _SCALAR_PORTS, _LATENCY = 2, 3, 4
 _ITERATION, _LOOP, _RAGGED_LOOP = 0.5, 2, 10  # the last is mostly its mispredicted end
+_SPREAD = 0.55, 0.85, 1.15, 1.45  # the lengths of stored segments, as shares of their mean
 _COPIED = 1 / 12  # for each byte
 _CACHES = ((2**15, 1 / 40), (2**20, 1 / 24), (2**25, 1 / 5))  # sizes, and a byte that misses each
 
@@ -39,9 +40,8 @@ def least_work(nest: Nest) -> Work:
     outputs = _slots(nest, nest.assignment.output.operand)
     sums = nest.assignment.reductions
     inside = sum(max(len(accesses(each)), 1) for each in sums) if sums else 0
-    flops = (
-        points * inside if sums else outputs * problem.operations
-    ) * nest.assignment.dtype.itemsize
+    operations = points * inside if sums else outputs * problem.operations
+    flops = operations * nest.assignment.dtype.itemsize
     return Work(flops / 4, sum(map(operand_bytes(nest).__getitem__, problem.types)))
 
 
@@ -69,9 +69,7 @@ def estimate(entry: Entry, tiles: Mapping[Dimension, int]) -> float:
     threads = threads_for(cycles * _CYCLE * 1e9) if choices.split.axis or tiles else 1
     threads = min(threads, max(count, 1)) if tiles else threads
     nbytes = operand_bytes(nest)
-    moved = sum(
-        nbytes[each.operand] * (threads if pack.private else 1) for each, pack in choices.copies
-    )
+    moved = sum(nbytes[x.operand] * (threads if pack.private else 1) for x, pack in choices.copies)
     passes = choices.staged + 2 * (threads - 1) * choices.split.private + (not model.once) / 2
     moved += passes * nbytes[nest.assignment.output.operand]
     return _CALL + (cycles + moved * _COPIED) * _CYCLE / threads
@@ -94,19 +92,15 @@ class _Model:
         self.reads = [each for each in accesses(self.assignment.value) if each.indices]
 
     def _level(self, loop: Loop) -> int | None:
-        """The number of the stored level that a loop walks."""
-        axes = self.problem.axes
-        k = axes.index(loop.axis) if loop.axis in axes else None
-        return None if k is None or self.problem.sparse.format.levels[k].full else k
+        return stored_level(self.problem, loop.axis)
 
     def _length(self, loop: Loop) -> float:
         if (k := self._level(loop)) is None:
             low, high = loop.axis.interval(self.sizes)
             return min(high - low, max(self.sizes[index] for index in loop.axis.dimensions))
         assert self.problem.driver is not None
-        counts = next(
-            x for x in self.nest.operands if x.name == self.problem.driver.operand
-        ).positions
+        driver = self.problem.driver.operand
+        counts = next(each.positions for each in self.nest.operands if each.name == driver)
         length = counts[k] / max(counts[k - 1] if k else 1, 1)
         runs = {each.axis: each for each in self.loops if each.lookahead}
         if loop.lookahead:
@@ -116,12 +110,10 @@ class _Model:
         return length * math.prod(self.share[index] for index in loop.axis.dimensions)
 
     def _trips(self, depth: int) -> Iterator[tuple[Step, float]]:
-        """How often each step runs. The lengths of stored segments vary about their mean."""
+        """How often each step runs."""
         loop, mean = self.loops[depth], self.lengths[depth]
         is_ragged = self._level(loop) is not None and loop.steps != (Step(),)
-        lengths = (
-            [round(mean * scale) for scale in (0.55, 0.85, 1.15, 1.45)] if is_ragged else [mean]
-        )
+        lengths = [round(mean * scale) for scale in _SPREAD] if is_ragged else [mean]
         for step in loop.steps:
             least = 0 if step.repeats else step.size - (step.lanes if step.masked else 1)
             trips = [max((n - least) / step.size, 0) for n in lengths]
@@ -137,9 +129,10 @@ class _Model:
         if depth == len(self.loops):
             return own + self._body(around)
         loop, level = self.loops[depth], self._level(self.loops[depth])
-        own += (
-            _LOOP * len(loop.steps) if level is None else _RAGGED_LOOP * (self.lengths[depth] != 1)
-        )
+        if level is None:
+            own += _LOOP * len(loop.steps)
+        elif self.lengths[depth] != 1:
+            own += _RAGGED_LOOP
         for step, trips in self._trips(depth):
             if level is None or loop.jams or depth + 1 == len(self.loops):
                 own += trips * (_ITERATION + self.cycles((*around, step)))
@@ -168,9 +161,8 @@ class _Model:
         type, k = self.problem.types[access.operand], self._level(loop)
         if not type.format.is_strided:
             return True
-        if loop.interleaved or (
-            k is not None and not self.problem.sparse.format.levels[k].consecutive
-        ):
+        is_scattered = k is not None and not self.problem.sparse.format.levels[k].consecutive
+        if loop.interleaved or is_scattered:
             return False
         is_output = access == self.assignment.output
         if access in dict(self.choices.copies) or (is_output and self.choices.staged):
@@ -193,18 +185,16 @@ class _Model:
         moves += 3 * max(held + 3 - self.cpu.registers, 0)
         is_scalar = all(step.lanes == 1 for step in steps)
         waiting = _LATENCY * inner / min(turns, inner) * (self.depth < len(steps))
-        return max(
-            moves / (_SCALAR_PORTS if is_scalar else _PORTS), copies * operations / _PORTS, waiting
-        )
+        ports = _SCALAR_PORTS if is_scalar else _PORTS
+        return max(moves / ports, copies * operations / _PORTS, waiting)
 
     def _finishing(self, steps: tuple[Step, ...]) -> float:
         """Loading the sums or adding their lanes up, the rest of the expression, and storing."""
         moves = self._moves(self.assignment.output, steps) * (1 if self.once else 2)
         lanes = max((loop.steps[0].lanes for loop in self.loops[self.depth :]), default=1)
         copies = math.prod(step.copies for step in steps) * self._registers(steps)
-        return (
-            moves * lanes.bit_length() + copies * (self.problem.operations - self.in_sums) / _PORTS
-        )
+        outside = self.problem.operations - self.in_sums
+        return moves * lanes.bit_length() + copies * outside / _PORTS
 
     def misses(self) -> float:
         """Cycles spent on bytes that each cache cannot keep between their uses."""

@@ -52,10 +52,8 @@ def _groups(problem: Problem, schedule: Schedule) -> Iterator[Fault]:
     for depth in vectors:
         lanes, *others = {step.lanes for step in loops[depth].steps}
         if others or not group <= lanes <= group * _MOST_SLOTS:
-            reason = (
-                f"each step needs the same lanes: 1 to {_MOST_SLOTS} for each of {group} threads"
-            )
-            yield Fault("legality", reason, depth)
+            each = f"1 to {_MOST_SLOTS} for each of {group} threads"
+            yield Fault("legality", f"each step needs the same lanes: {each}", depth)
         if group > WARP and depth < output_depth(problem.assignment, loops):
             yield Fault("legality", "a group larger than a warp only forms one sum", "group")
     if WARP < group < BLOCK:

@@ -179,10 +179,8 @@ def _given(group: Group, operands: Mapping[str, Any]) -> dict[str, Storage]:
         for name, type, leader, _ in (each for each in nest.operands if each.name in operands):
             if name in outputs or leader:
                 raise ValueError(f"`{name}` is written, or has another's slots; leave it out")
-            storage, shape = (
-                operations.current_view(operands[name]).storage,
-                nest.shape(name, dict(nest.sizes)),
-            )
+            storage = operations.current_view(operands[name]).storage
+            shape = nest.shape(name, dict(nest.sizes))
             if storage.device is not None or (storage.shape, storage.type) != (shape, type):
                 raise ValueError(
                     f"`{name}` is {storage.val.dtype} of shape {storage.shape} in {storage.format}"
@@ -213,6 +211,5 @@ def _uniform(
     """As many positions as the text counts, anywhere."""
     room = min(parents * size, 2**62)
     memory.check_dense([count := min(operand.positions[k], room), 8], np.dtype(np.int64))
-    return np.divmod(
-        np.sort(random.choice(room, count, replace=False, shuffle=False)), max(size, 1)
-    )
+    places = np.sort(random.choice(room, count, replace=False, shuffle=False))
+    return np.divmod(places, max(size, 1))

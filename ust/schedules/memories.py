@@ -4,16 +4,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ust.formats.dtypes import Array, DType, accumulator_type
+from ust.formats.dtypes import Array, double_type
 from ust.planner import memory
 
 from .refusals import Fault
-
-_DOUBLES = {"f": np.dtype(np.float64), "c": np.dtype(np.complex128)}
-
-
-def wide(dtype: DType) -> DType:
-    return _DOUBLES.get(accumulator_type(dtype).kind, dtype)
 
 
 class Memory:
@@ -40,7 +34,7 @@ class Memory:
     @classmethod
     def like(cls, array: Array, name: str, is_set: bool) -> tuple[Self, Array]:
         """Wide zeros in the layout of an array, and their view in its shape."""
-        cells = np.zeros(len(memory.reach(array)) // array.itemsize, wide(array.dtype))
+        cells = np.zeros(len(memory.reach(array)) // array.itemsize, double_type(array.dtype))
         strides = [stride // array.itemsize * cells.itemsize for stride in array.strides]
         view = np.lib.stride_tricks.as_strided(cells, array.shape, strides)
         return cls(name, cells, 0, is_set), view
@@ -111,9 +105,8 @@ class Memory:
 
     def _require_set(self, places: Any) -> None:
         if self.is_set is not None and not self.is_set[places].all():
-            raise Fault(
-                "bounds", f"the kernel reads a part of {self.name} that nothing has written"
-            )
+            reason = f"the kernel reads a part of {self.name} that nothing has written"
+            raise Fault("bounds", reason)
 
     def _note_read(self, places: Any) -> None:
         self._require_set(places)

@@ -11,7 +11,7 @@ from ust.codegen.expression import Access, Assignment, Expression, rename, trans
 from ust.codegen.lowering.reduction import output_depth
 from ust.codegen.schedule import Loop, Schedule
 from ust.codegen.target import Cpu, Target
-from ust.formats.axes import Dimension
+from ust.formats.axes import Axis, Dimension
 from ust.formats.storage import Storage, StorageType, val_shape
 from ust.planner import memory
 from ust.planner.overrides import Given
@@ -99,10 +99,8 @@ class Nest:
         pattern = old.pattern and names.of(old.pattern)
         new = replace(old, output=names.of(old.output), value=names.of(old.value), pattern=pattern)
         operands = (
-            each._replace(
-                name=names.operands[each.name], leader=names.operands.get(each.leader or "")
-            )
-            for each in map(given.__getitem__, self.names.operands)
+            Operand(names.operands[name], type, names.operands.get(leader or ""), positions)
+            for name, type, leader, positions in map(given.__getitem__, self.names.operands)
         )
         sizes = ((names.indices[index], dict(self.sizes)[index]) for index in self.names.indices)
         tiled = frozenset(names.indices[index] for index in self.tiled)
@@ -132,6 +130,14 @@ def typed(storage: Storage, type: StorageType) -> Storage:
     """Short axes and even sizes would give it a more particular type, and so other kernels."""
     vars(storage)["type"] = type
     return storage
+
+
+def stored_level(problem: Problem, axis: Axis) -> int | None:
+    """The number of the driver's level along an axis, if it has one that is not full."""
+    if axis not in problem.axes:
+        return None
+    k = problem.axes.index(axis)
+    return None if problem.sparse.format.levels[k].full else k
 
 
 def has_one_position(problem: Problem, loops: Sequence[Loop], loop: Loop) -> bool:
@@ -168,9 +174,8 @@ class Choices:
         schedule = replace(strategy.schedule, loops=loops, windows=frozenset())
         copies = tuple((each, pack._replace(reason="")) for each, pack in strategy.packed.items())
         staged = bool(strategy.staged)
-        return cls(
-            schedule, strategy.split, copies, staged, strategy.vector if copies or staged else None
-        )
+        contiguous = strategy.vector if copies or staged else None
+        return cls(schedule, strategy.split, copies, staged, contiguous)
 
     def renamed(self, names: Names) -> Choices:
         loops = (replace(each, axis=each.axis.at(names.indices)) for each in self.schedule.loops)

@@ -85,17 +85,15 @@ def _as_typed(nest: Nest, sizes: dict[Dimension, int]) -> dict[Dimension, int]:
         format = type.format
         names = dict(zip(format.dimensions, access.indices))
         for axis, level in zip(format.axes, format.levels):
-            if isinstance(axis, Remainder) and axis.whole not in type.overhanging:
-                for index in (
-                    names[d] for d in axis.dimensions if level.full or not format.is_flat
-                ):
+            is_whole = isinstance(axis, Remainder) and axis.whole not in type.overhanging
+            if is_whole and (level.full or not format.is_flat):
+                for index in map(names.__getitem__, axis.dimensions):
                     grains[index] = math.lcm(grains[index], _span(axis))
         if access == nest.assignment.output and sum(type.val.contiguous) > 1:
             units = [index for index in access.indices if given[index] == 1 or index in nest.tiled]
             pinned |= dict.fromkeys(units, 1)  # its elements would overlap otherwise
-    return {
-        index: -(-size // grains[index]) * grains[index] for index, size in sizes.items()
-    } | pinned
+    rounded = {index: -(-size // grains[index]) * grains[index] for index, size in sizes.items()}
+    return rounded | pinned
 
 
 def _span(axis: Axis) -> int:
@@ -106,9 +104,7 @@ def _ragged(
     random: np.random.Generator, longest: int, operand: Operand, k: int, parents: int, size: int
 ) -> tuple[Array, Array]:
     """Full, empty and single segments among random ones. The last is full, to meet every end."""
-    shares = (
-        np.resize([1, 0, 0.3, 0.01, 0.6], parents)[::-1] if parents > 1 else np.full(parents, 0.8)
-    )
+    shares = np.resize([1, 0, 0.3, 0.01, 0.6] if parents > 1 else [0.8], parents)[::-1]
     counts = np.ceil(shares * min(size, longest)).astype(np.int64)
     keys = random.random((parents, size))
     keys[-1:, -1:] = -1

@@ -74,9 +74,8 @@ def _tiled(
         if readings == {output} and old.format.is_strided and sum(old.type.val.contiguous) == 1:
             sizes = [min(n, tiles.get(index, n)) for index, n in zip(output.indices, old.shape)]
             order = sorted(range(len(sizes)), key=old.type.val.contiguous.__getitem__)
-            layout, nbytes = tile_layout(
-                old.shape, sizes, old.val.dtype, order, cpu.lanes(old.val.dtype)
-            )
+            dtype = old.val.dtype
+            layout, nbytes = tile_layout(old.shape, sizes, dtype, order, cpu.lanes(dtype))
             storages[output.operand] = typed(Storage.dense(layout), old.type)
             tiler.workspaces[output.operand] = nbytes
         reads.update(entry.nest.assignment.accesses)

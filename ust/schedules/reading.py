@@ -24,18 +24,9 @@ MAX_TEXT, MAX_LINE, MAX_NESTS = 2**18, 2**14, 256  # characters, characters, nes
 MAX_OPERANDS, MAX_INDICES, MAX_LOOPS, MAX_STEPS = 32, 12, 16, 8
 MAX_COPIES, MAX_LANES, MAX_GPU_LANES = 32, 64, 1024
 _MOST = {"partial_sums": 16, "lookahead": 64, "prefetch": 2**16, "extent": 1024}
-_DESCRIBING = ("in", "operand", "sizes")
-_LINES = (
-    *_DESCRIBING,
-    "serves",
-    "arithmetic",
-    "tasks",
-    "group",
-    "copy",
-    "stage",
-    "contiguous",
-    "for",
-)
+_DESCRIBING = "in", "operand", "sizes"
+_CHOOSING = "serves", "arithmetic", "tasks", "group", "copy", "stage", "contiguous", "for"
+_LINES = _DESCRIBING + _CHOOSING
 _REPEATED = ("operand", "copy", "for")
 
 
@@ -107,9 +98,8 @@ class _Reader:
         elif self.nest and tokens.next in _LINES:
             self.nest.read(tokens, number)
         else:
-            word = tokens.expect(
-                "nest", "end" if self.fusion else "fusion", *_LINES * bool(self.nest)
-            )
+            words = "nest", "end" if self.fusion else "fusion", *(_LINES if self.nest else ())
+            word = tokens.expect(*words)
             self._close()
             self._open(word, tokens, number, self.target)
         return tokens.end()
@@ -208,11 +198,8 @@ class _NestReader:
         assert self.assignment is not None
         sizes = _assigned(tokens, "a size", 0)
         check_description(self.assignment, self.operands, sizes, self.tiled)
-        operands = tuple(self.operands.values())
-        self.described = Nest(
-            self.assignment, operands, tuple(sizes.items()), self.target, self.tiled
-        )
-
+        operands, pairs = tuple(self.operands.values()), tuple(sizes.items())
+        self.described = Nest(self.assignment, operands, pairs, self.target, self.tiled)
         for other in self.group.entries:
             check_agreement(self.described, other.nest)
 

@@ -1,7 +1,7 @@
 """What a nest means: its expression at every point at once, in NumPy."""
 
 from collections.abc import Mapping
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,14 +27,13 @@ from ust.codegen.lowering.loops import Nest
 from ust.codegen.lowering.operands import Operand
 from ust.codegen.schedule import Loop, Schedule
 from ust.codegen.stages import Place, Stage
-from ust.codegen.support import NEEDS_ALL, NEEDS_ANY, NEEDS_FIRST
+from ust.codegen.support import present_where
 from ust.formats.axes import Axis, Dimension
-from ust.formats.dtypes import BOOL, INT64, Array, DType, accumulator_type
+from ust.formats.dtypes import BOOL, INT64, Array, DType, accumulator_type, double_type
 from ust.formats.storage import Storage, StorageType
 from ust.planner import staging
 from ust.planner.problem import Problem
 
-from .memories import wide
 from .simulation import in_place
 
 _LISTED = Buffer("listed", INT64, writable=True)
@@ -98,9 +97,8 @@ def _listing(storage: Storage, access: Access, depth: int) -> Points:
     room = storage.val.size + sum(map(storage.positions, range(levels))) * max(storage.shape)
     listed = np.full((room, len(indices) + levels), -1)
     extents = dict(zip(access.indices, storage.shape))
-    named = (
-        axis.at(dict(zip(storage.format.dimensions, access.indices))) for axis in storage.intervals
-    )
+    names = dict(zip(storage.format.dimensions, access.indices))
+    named = (axis.at(names) for axis in storage.intervals)
     bounds: dict[Axis, tuple[int, int]] = {axis: axis.interval(extents) for axis in named}
     buffers, scalars = staging.arguments({access.operand: storage}, bounds, [])
     kernel = _lister(access, storage.type, axes, tuple(indices), levels)
@@ -164,15 +162,12 @@ class _Meaning:
                 return self.present(value)
             case Apply("mask", (condition, _)):
                 return self.value(condition, BOOL)
-            case Apply(name, operands) if name in NEEDS_FIRST:
-                return self.present(operands[0])
-            case Apply(name, operands) if name in NEEDS_ALL | NEEDS_ANY:
-                join = np.logical_and if name in NEEDS_ALL else np.logical_or
-                return reduce(join, map(self.present, operands))
+            case Apply(name, operands):
+                return present_where(name, list(map(self.present, operands)))
         return np.True_
 
     def value(self, expression: Expression, dtype: DType) -> Array:
-        found = converted(np.asarray(self._compute(expression, dtype)), wide(dtype))
+        found = converted(np.asarray(self._compute(expression, dtype)), double_type(dtype))
         present = self.present(expression)
         return found if present.all() else np.where(present, found, found.dtype.type(0))
 
@@ -185,13 +180,13 @@ class _Meaning:
             case Access(name):
                 return self.values[name][self.place(expression)]
             case Literal(value):
-                return np.array(constant(value, dtype).value, wide(dtype))  # type: ignore[attr-defined]
+                return np.array(constant(value, dtype).value, double_type(dtype))  # type: ignore[attr-defined]
             case Coordinate(index):
                 return self.points.coordinates[index]
             case Stored():
                 return True
             case Typed(value, own):
-                return converted(self.value(value, accumulator_type(own)), wide(own))
+                return converted(self.value(value, accumulator_type(own)), double_type(own))
             case Apply("mask", (_, value)):
                 return self.value(value, dtype)
             case Apply(name):
@@ -201,12 +196,8 @@ class _Meaning:
 
     def totals(self, reduction: Reduce, dtype: DType, targets: Array, count: int) -> Array:
         term, (_, combine, identity) = reduction.value, reduction.reducer
-        parts = (
-            targets,
-            self.value(term, dtype),
-            self.present(term),
-            *self.points.coordinates.values(),
-        )
+        coordinates = self.points.coordinates.values()
+        parts = targets, self.value(term, dtype), self.present(term), *coordinates
         targets, terms, present, *_ = np.broadcast_arrays(*parts)
         targets, terms = targets[present], terms[present]
         totals = np.full(count, self.value(identity, dtype))

@@ -12,9 +12,10 @@ from typing import Any
 from ust.codegen import cache as kernel_cache
 from ust.codegen.expression import Assignment
 from ust.formats.axes import Dimension
-from ust.planner import kept, overrides
+from ust.planner import overrides
 from ust.planner.formulas import steps
 from ust.planner.gpu_schedules import is_repeatable
+from ust.planner.kept import forget
 from ust.planner.pipelines.fusion import Fusion
 from ust.planner.problem import Problem
 from ust.planner.strategy import Strategy
@@ -105,7 +106,7 @@ def folder() -> Path:
 
 def _rebind() -> None:
     binding.retire()
-    kept.forget()
+    forget()
 
 
 def _keyed(document: Document) -> Iterator[tuple[str, Group]]:

@@ -60,9 +60,8 @@ def _rate(nbytes: int, threads: int) -> float:
         _SOURCE.name: [Place(source, n * share) for n in range(threads)],
         _TOTALS.name: [Place(totals, n * width) for n in range(threads)],
     }
-    stage = Stage(
-        _kernel(bool(nbytes)), buffers, {"rounds": rounds, "share": share}, threads, threads
-    )
+    scalars = {"rounds": rounds, "share": share}
+    stage = Stage(_kernel(bool(nbytes)), buffers, scalars, threads, threads)
     follow_torch()
     turn = partial(take_turn, launch.prepare([stage], (), brief=False), 0.002, 0.002)
     done = threads * rounds * (share * FLOAT32.itemsize if nbytes else 2 * width)

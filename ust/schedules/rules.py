@@ -8,14 +8,15 @@ from ust.codegen.expression import accesses
 from ust.codegen.lowering.reduction import output_depth, writes_once
 from ust.codegen.schedule import Loop, Step
 from ust.codegen.target import Cpu
-from ust.formats.axes import Axis, Digit, Dimension, as_quotient
+from ust.formats.axes import Axis, Digit, Dimension
 from ust.formats.inverse import NotInvertible, closure, determined, invert
 from ust.formats.levels import Level
 
 from .gpu_rules import gpu_faults
-from .nests import Choices, Nest, has_one_position
+from .nests import Choices, Nest, has_one_position, stored_level
 from .ordering import over_terms, reassociations
 from .refusals import Fault
+from .task_rules import task_faults
 
 MAX_UNROLLED = 1024  # copies of the innermost body, over all the steps of all the loops
 
@@ -69,11 +70,11 @@ class _Rules:
         for depth, loop in enumerate(self.loops):
             for reason in (*self._steps(loop, depth), *self._options(loop, depth)):
                 yield Fault("legality", reason, depth)
-            if reason_ := self._collision(loop, depth):
-                yield Fault("race", reason_, depth)
+            if collision := self._collision(loop, depth):
+                yield Fault("race", collision, depth)
         yield from self._temporaries()
         if isinstance(target := self.nest.target, Cpu):
-            yield from self._tasks()
+            yield from task_faults(self.problem, self.choices, self.terms)
             if self.schedule.fused and not target.fma:
                 yield Fault("arithmetic", f"{target.name} has no fused multiply-add", "arithmetic")
         else:
@@ -81,15 +82,14 @@ class _Rules:
         if not self.choices.reassociates:
             yield from reassociations(self.problem, self.choices)
 
-    def _number(self, axis: Axis) -> int | None:
-        """Of the driver's level along an axis, if it has one that is not full."""
-        axes = self.problem.axes
-        k = axes.index(axis) if axis in axes else None
-        return None if k is None or self.problem.sparse.format.levels[k].full else k
-
     def _stored(self, axis: Axis) -> Level | None:
-        k = self._number(axis)
+        k = stored_level(self.problem, axis)
         return None if k is None else self.problem.sparse.format.levels[k]
+
+    def _runs_together(self, loop: Loop) -> bool:
+        """Whether several of its iterations share the loops inside."""
+        first, jams = loop.steps[0], loop.jams or self._stored(loop.axis) is None
+        return first.lanes > 1 or (first.copies > 1 and jams)
 
     def _walked_under(self, loop: Loop) -> Axis | None:
         """A stored level whose positions depend on a loop, and whose own loop takes one parent."""
@@ -107,7 +107,11 @@ class _Rules:
             yield Fault("limit", reason, copies.index(max(copies)))
 
     def _steps(self, loop: Loop, depth: int) -> Iterator[str]:
-        first, level, k = loop.steps[0], self._stored(loop.axis), self._number(loop.axis)
+        first, level, k = (
+            loop.steps[0],
+            self._stored(loop.axis),
+            stored_level(self.problem, loop.axis),
+        )
         if any(step.lanes.bit_count() > 1 for step in loop.steps):
             yield "the number of lanes is a power of two"
         if any(step.masked and step.lanes == 1 for step in loop.steps):
@@ -116,8 +120,7 @@ class _Rules:
             yield "a step takes what the one before has left, so it can be no larger"
         if first.lanes > 1 and any(each.steps[0].lanes > 1 for each in self.loops[:depth]):
             yield "only one loop of a nest has lanes"
-        together = first.lanes > 1 or (first.copies > 1 and (level is None or loop.jams))
-        if together and (below := self._walked_under(loop)):
+        if self._runs_together(loop) and (below := self._walked_under(loop)):
             yield f"each `{loop.axis}` has a `{below}` of its own, so they cannot run together"
         if any(step.repeats for step in loop.steps):
             reads = self.assignment.output in accesses(self.assignment.value)
@@ -136,7 +139,11 @@ class _Rules:
                 yield "this level's cursor needs the same lanes in every step"
 
     def _options(self, loop: Loop, depth: int) -> Iterator[str]:
-        problem, k, level = self.problem, self._number(loop.axis), self._stored(loop.axis)
+        problem, k, level = (
+            self.problem,
+            stored_level(self.problem, loop.axis),
+            self._stored(loop.axis),
+        )
         plain, copies = level is not None and not level.coded, loop.steps[0].copies
         is_last = plain and k == len(problem.axes) - 1
         if loop.partial_sums > 1 and not self.depth <= depth == len(self.loops) - 1:
@@ -183,9 +190,8 @@ class _Rules:
 
     def _collision(self, loop: Loop, depth: int) -> str | None:
         """Iterations that run together each load their output before any of them stores it."""
-        level, first = self._stored(loop.axis), loop.steps[0]
-        together = first.lanes > 1 or (first.copies > 1 and (level is None or loop.jams))
-        if not together or depth >= self.depth or self.schedule.atomic:
+        level = self._stored(loop.axis)
+        if not self._runs_together(loop) or depth >= self.depth or self.schedule.atomic:
             return None
         if loop.axis in self.terms:
             return (
@@ -200,59 +206,6 @@ class _Rules:
             return None
         return f"`{loop.axis}` may store a coordinate twice, and both would update one output"
 
-    def _tasks(self) -> Iterator[Fault]:
-        split, problem = self.choices.split, self.problem
-        if (axis := split.axis) is None:
-            return
-        format = problem.sparse.format if problem.driver else None
-        k, is_root = self._number(axis), axis in problem.axes[:1]
-        rows = problem.is_output(axis) and isinstance(as_quotient(axis)[0], Dimension)
-        looped = [loop.axis for loop in self.loops]
-        if axis not in problem.intervals or (format and axis not in (*looped, *closure(looped))):
-            yield Fault("legality", f"tasks divide an index or a level, not `{axis}`", "tasks")
-        elif is_root and format and not format.divides:
-            yield Fault("legality", "a coded root can only be read from its start", "tasks")
-        elif split.private or split.slots:
-            if not (is_root if format else axis in problem.summed):
-                reason = "tasks share the first level of a sparse operand, or a dense sum's index"
-                yield Fault("legality", reason, "tasks")
-            elif split.slots and not problem.is_output(axis):
-                yield Fault("race", f"the output has no slots under `{axis}`", "tasks")
-            elif (
-                split.private
-                and problem.is_output(axis)
-                and not split.by_position
-                and (rows or self.once)
-            ):
-                yield Fault("legality", f"tasks can own `{axis}`, so they share no sum", "tasks")
-            elif not self.assignment.reductions and not split.slots:
-                yield Fault("legality", "there is no sum to share", "tasks")
-        elif not rows:
-            reason = f"tasks that own parts of `{axis}` would write the same outputs"
-            yield Fault("race", f"{reason}; `tasks share` gives each a private sum", "tasks")
-        elif split.filters != (k is not None and not (is_root and format and format.sorted_levels)):
-            if not (split.filters and k is not None):
-                verb = "own" if split.filters else "filter"
-                yield Fault("legality", f"with this format it is `tasks {verb} {axis}`", "tasks")
-        if format and rows and axis in problem.free and not self.once:
-            reason = f"tasks own `{axis}` only if the loops finish each output in one visit"
-            yield Fault("legality", reason, "tasks")
-        if split.long_rows is not None and not self._has_rows_to_share():
-            reason = "long rows are shared when tasks own the first level, and the next is summed"
-            yield Fault("legality", reason, "tasks")
-        if any(loop.interleaved for loop in self.loops) and not is_root and axis in problem.axes:
-            yield Fault("legality", "interleaved rows are divided only by rows", "tasks")
-
-    def _has_rows_to_share(self) -> bool:
-        split, problem = self.choices.split, self.problem
-        if split.private or split.filters or split.axis not in problem.axes[:1]:
-            return False
-        format = problem.sparse.format
-        if format.head or format.is_coded or self.assignment.pattern:
-            return False
-        under = [self._number(axis) == 1 and axis in self.terms for axis in problem.axes[1:2]]
-        return format.groups(0) or any(under)
-
     def _temporaries(self) -> Iterator[Fault]:
         choices, assignment, problem = self.choices, self.assignment, self.problem
         terms = [each for reduction in assignment.reductions for each in accesses(reduction)]
@@ -260,9 +213,8 @@ class _Rules:
             about = f"copy {access}"
             if access not in terms or access not in problem.dense_accesses:
                 yield Fault("legality", "only a dense operand of a sum is copied", about)
-            if (pack.private and (self.nest.tiled or not self.nest.on_cpu)) or (
-                pack.optional and not (self.nest.on_cpu and pack.private)
-            ):
+            has_tasks = self.nest.on_cpu and not self.nest.tiled
+            if (pack.private and not has_tasks) or (pack.optional and not pack.private):
                 reason = "copies for each thread need a CPU's tasks, and only they may be skipped"
                 yield Fault("legality", reason, about)
         if choices.contiguous and not (choices.copies or choices.staged):

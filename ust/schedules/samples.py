@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -70,15 +71,14 @@ def random_values(shape: tuple[int, ...], dtype: DType, random: np.random.Genera
 def _fitting(
     operand: Operand, shape: tuple[int, ...], pattern: Pattern, random: np.random.Generator
 ) -> Storage:
-    type = operand.type
-    for most in _THINNINGS:
+    def fitted(most: float) -> Storage:
         storage = _Assembler(operand, shape, random).assemble(pattern, most)
-        try:
-            return _retyped(coding.encoded(storage, type.format), type)
-        except ValueError:
-            if most == _THINNINGS[-1]:
-                raise
-    raise AssertionError
+        return _retyped(coding.encoded(storage, operand.type.format), operand.type)
+
+    for most in _THINNINGS[:-1]:
+        with suppress(ValueError):
+            return fitted(most)
+    return fitted(_THINNINGS[-1])
 
 
 def _retyped(storage: Storage, type: StorageType) -> Storage:
@@ -156,10 +156,8 @@ class _Assembler:
                 values = sum(self.known[each] * factor for each, factor in form.items())
                 inside &= (low <= values) & (values < high)
         if not level.coded:
-            limits, own = (
-                np.iinfo(self.operand.type.indices[k][-1].dtype),
-                self.known[format.axes[k]],
-            )
+            limits = np.iinfo(self.operand.type.indices[k][-1].dtype)
+            own = self.known[format.axes[k]]
             inside &= (limits.min <= own) & (own <= limits.max)
         return inside
 
@@ -168,14 +166,12 @@ class _Assembler:
         if self.operand.type.format.is_coded or not format.levels[run.start].branches:
             return
         if not all(format.levels[k].unique or format.groups(k) for k in run):
-            self._keep(
-                np.arange(len(self.parents)).repeat(self.random.integers(1, 3, len(self.parents)))
-            )
+            count = len(self.parents)
+            self._keep(np.arange(count).repeat(self.random.integers(1, 3, count)))
         if disordered := [k for k in run if not format.levels[k].ordered]:
             keys = [self.known[axis] for axis in format.axes[run.start : disordered[0]]]
-            self._keep(
-                np.lexsort([self.random.random(len(self.parents)), *keys[::-1], self.parents])
-            )
+            shuffled = self.random.random(len(self.parents))
+            self._keep(np.lexsort([shuffled, *keys[::-1], self.parents]))
 
     def _arrays(self, k: int, parents: int, run: range) -> dict[str, Array]:
         level, count, (origin, size) = self.format.levels[k], len(self.parents), self.bounds[k]

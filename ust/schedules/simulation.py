@@ -14,9 +14,9 @@ import numpy as np
 from ust.codegen.kernel import nodes as ir
 from ust.codegen.kernel.operators import OPERATORS, converted
 from ust.codegen.stages import Place, Stage
-from ust.formats.dtypes import BOOL, INT64, Array, DType
+from ust.formats.dtypes import BOOL, INT64, Array, DType, double_type
 
-from .memories import Memory, wide
+from .memories import Memory
 from .refusals import Fault
 
 Values: TypeAlias = dict[str, Any]
@@ -30,7 +30,6 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "or": operator.or_,
     "div": operator.floordiv,
     "mod": operator.mod,
-    "fma": lambda a, b, c: a * b + c,
 }
 _SCALAR: dict[str, Callable[..., Any]] = {"min": min, "max": max}
 
@@ -142,10 +141,8 @@ def _vector(expression: ir.Expr) -> Closure:
 
 
 def _store(store: ir.Store) -> Closure:
-    name, index, value, mask = (
-        store.buffer.name,
-        *map(_vector, (store.index, store.value, store.mask)),
-    )
+    name = store.buffer.name
+    index, value, mask = map(_vector, (store.index, store.value, store.mask))
 
     def run(values: Values) -> None:
         memory, origin = values[name]
@@ -160,7 +157,7 @@ def _store(store: ir.Store) -> Closure:
 
 def _load(load: ir.Load) -> Closure:
     name, mask, lanes = load.buffer.name, _closure(load.mask), load.type.lanes
-    zero = wide(load.buffer.dtype).type(0)
+    zero = double_type(load.buffer.dtype).type(0)
     is_run = isinstance(load.index, ir.Ramp) and load.index.stride == ir.ONE
     index, first = _vector(load.index), _closure(load.index.base if is_run else load.index)  # type: ignore[attr-defined]
 
@@ -180,29 +177,27 @@ def _load(load: ir.Load) -> Closure:
 
 
 def _operation(op: ir.Op) -> Closure:
-    name, operands, dtype = (
-        op.operator,
-        list(map(_closure, op.operands)),
-        op.operands[-1].type.dtype,
-    )
-    is_index = op.type.lanes == 1 and dtype == INT64
+    name, operands = op.operator, list(map(_closure, op.operands))
+    if name == "fma":
+        a, b, c = operands
+        return lambda values: a(values) * b(values) + c(values)
+    is_index = op.type.lanes == 1 and op.operands[-1].type.dtype == INT64
     function = _PLAIN.get(name) or (_SCALAR.get(name) if is_index else None)
     if function is None:
-        meaning, types = OPERATORS[name].function, [wide(each.type.dtype) for each in op.operands]
-        result = wide(op.type.dtype)
+        meaning = OPERATORS[name].function
+        types = [double_type(each.type.dtype) for each in op.operands]
+        result = double_type(op.type.dtype)
         return lambda values: np.asarray(
             meaning(*[np.asarray(each(values), type) for each, type in zip(operands, types)]),
             result,
         )[()]
-    if len(operands) == 3:
-        a, b, c = operands
-        return lambda values: a(values) * b(values) + c(values)
     left, right = operands
     return lambda values: function(left(values), right(values))
 
 
 def _cast(cast: ir.Cast) -> Closure:
-    value, old, new = _closure(cast.value), wide(cast.value.type.dtype), wide(cast.type.dtype)
+    value = _closure(cast.value)
+    old, new = double_type(cast.value.type.dtype), double_type(cast.type.dtype)
     if old == new:
         return value
     if cast.type.lanes == 1 and new == INT64 and np.can_cast(old, new):
@@ -211,7 +206,7 @@ def _cast(cast: ir.Cast) -> Closure:
 
 
 def _constant(value: Any, dtype: DType) -> Closure:
-    number = value if dtype in (INT64, BOOL) else wide(dtype).type(value)
+    number = value if dtype in (INT64, BOOL) else double_type(dtype).type(value)
     return lambda values: number
 
 
@@ -244,11 +239,8 @@ def _closure(expression: ir.Expr) -> Closure:
         case ir.Cast():
             return _cast(expression)
         case ir.Ramp(base, stride):
-            first, step, numbers = (
-                _closure(base),
-                _closure(stride),
-                np.arange(expression.type.lanes),
-            )
+            first, step = _closure(base), _closure(stride)
+            numbers = np.arange(expression.type.lanes)
             if stride == ir.ONE:
                 return lambda values: numbers + first(values)
             return lambda values: numbers * step(values) + first(values)
@@ -256,17 +248,14 @@ def _closure(expression: ir.Expr) -> Closure:
 
 
 def _across_lanes(expression: ir.Expr) -> Closure:
-    dtype = wide(expression.type.dtype)
+    dtype = double_type(expression.type.dtype)
     match expression:
         case ir.Lane(value, number):
             lanes = _vector(value)
             return lambda values: lanes(values)[number]
         case ir.Shuffle(first, second, picks):
-            a, b, places = (
-                _vector(first),
-                _vector(second),
-                np.array(picks if picks[1:] else picks[0]),
-            )
+            a, b = _vector(first), _vector(second)
+            places = np.array(picks if picks[1:] else picks[0])
             return lambda values: np.concatenate([a(values), b(values)])[places]
         case ir.Packed(base, mask):
             start, lanes = _closure(base), _vector(mask)

@@ -13,8 +13,9 @@ from ust.superopt.search import Progress, Settings
 from ust.superopt.sgraph import SGraph
 from ust.superopt.tiles import Tiling, tiling
 
-from .checks import HardInputs, objection
+from .checks import objection
 from .execution import Executable
+from .hard_inputs import HardInputs
 from .problems import Problem
 
 _CAPACITIES = 2**20, 2**18, 2**16  # bytes of workspace for a tile: the usual, and others to try

@@ -9,15 +9,15 @@ import numpy as np
 
 from ust.codegen.expression import nodes
 from ust.formats.axes import Dimension
-from ust.formats.dtypes import DType, accumulator_type
+from ust.formats.dtypes import DType, accumulator_type, double_type
 from ust.formats.format import as_format
 from ust.planner.formulas.formula import Formula
 from ust.planner.pipelines.fusion import Fusion
 from ust.superopt.algebra import Cancelling
 from ust.superopt.guards import guarded
-from ust.superopt.interpreter import widened
 from ust.superopt.program import shape_of
 from ust.superopt.sgraph import Kernel, SGraph
+from ust.superopt.steps import Step
 
 from ..evaluation import evaluate
 from ..evaluation.fused import Fused
@@ -83,7 +83,7 @@ class Executable:
     def _widened(self) -> list[Segment]:
         """What runs once a guard has tripped, if there is a wider type to run in."""
         assignments = (step.assignment for step in self.plan.steps)
-        narrow = (each.value for each in assignments if widened(each.dtype) != each.dtype)
+        narrow = (each.value for each in assignments if double_type(each.dtype) != each.dtype)
         guards = any(isinstance(node, Cancelling) for value in narrow for node in nodes(value))
         return self._segmented(is_widened=True) if guards else []
 
@@ -92,20 +92,14 @@ class Executable:
         segments: list[Segment] = []
         sparse = {name: name for name in self.problem.program.sparse}
         rest = list(self.plan.steps)
-        for by_library, group in groupby(
-            zip(self.plan.kernels, self.tiles), lambda x: x[0].library
-        ):
+        tiled = zip(self.plan.kernels, self.tiles)
+        for by_library, group in groupby(tiled, lambda pair: pair[0].library):
             pairs = list(group)
             steps = [step for kernel, _ in pairs for step in kernel.steps]
             del rest[: len(steps)]
             wanted = {*self._names, *(name for step in rest for name in step.inputs)}
-            types = {
-                x.name: widened(x.stored_as)
-                if is_widened and x.name not in self._names
-                else x.stored_as
-                for x in steps
-                if x.name in wanted or by_library
-            }
+            kept = (step for step in steps if by_library or step.name in wanted)
+            types = {step.name: self._stored_as(step, is_widened) for step in kept}
             if by_library:
                 segments += (_product(kernel, types) for kernel, _ in pairs)
                 continue
@@ -113,6 +107,10 @@ class Executable:
             segments.append(Fused(fusions, types, dict(sparse)))
             sparse |= {x.name: x.name for x in steps if x.assignment.pattern and x.name in types}
         return segments
+
+    def _stored_as(self, step: Step, is_widened: bool) -> DType:
+        is_wide = is_widened and step.name not in self._names
+        return double_type(step.stored_as) if is_wide else step.stored_as
 
     def _poison(self) -> dict[str, Any]:
         library, out = self.problem.library, {}

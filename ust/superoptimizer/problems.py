@@ -113,7 +113,8 @@ class Problem:
     def has_nan(self) -> bool:
         parts = (part for name in self.described for part in asarray(self.given[name]).parts)
         with self.library.working():
-            return any((x := part._current().storage.val).size and (x != x).any() for part in parts)
+            values = (part._current().storage.val for part in parts)
+            return any((each != each).any() for each in values)
 
     def layout(self, name: str) -> Hashable:
         return ArrayType.of(asarray(self.given[name]).parts[0]._current().storage.val).contiguous
@@ -162,8 +163,9 @@ class Problem:
         if others or formula.prunes or not isinstance(like, Access) or ORIGIN in like.indices:
             return None
         tensor = self.tensors[like.operand]
-        is_plain = like.operand not in self.formats and not isinstance(tensor, Sum)
-        is_plain = is_plain and tensor.format.is_flat and tensor.format == tensor.format.sorted
+        if like.operand in self.formats or isinstance(tensor, Sum):
+            return None
+        is_plain = tensor.format.is_flat and tensor.format == tensor.format.sorted
         return replace(formula, like=like) if is_plain and like.indices == formula.indices else None
 
 
