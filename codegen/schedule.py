@@ -43,6 +43,8 @@ class Loop:
     lookahead: int = 0
     preloads: bool = False  # the copies of a step take their stored values from one vector load
     prefetch: int = 0  # if set, stored values and coordinates are fetched this many positions ahead
+    # Beside a sparse operand, the dense rows of the iteration this much later are fetched now.
+    anticipates: int = 0
     # Lanes take parents in the order of the level below, and walk it together.
     interleaved: bool = False
     sliced: bool = False  # a task takes only the positions in its slice
@@ -68,6 +70,8 @@ class Loop:
             notes.append(f"up to {self.extent}")
         if self.prefetch:
             notes.append(f"fetching {self.prefetch} ahead")
+        if self.anticipates:
+            notes.append(f"fetching dense rows {self.anticipates} ahead")
         if self.lookahead:
             notes.append(f"by runs, looking {self.lookahead} ahead")
         if self.steps != (Step(),):

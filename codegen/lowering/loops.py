@@ -97,7 +97,7 @@ class Nest:
             for inner in self._loop(loops[0], points):
                 for point in inner:
                     self._load_early(point)
-                if loops[0] == self.schedule.loops[-1] and not self.axes:
+                if loops[0] == self.schedule.loops[-1]:
                     self._prefetch_dense(inner)
                 yield from self.walk(loops[1:], inner, skips)
 
@@ -262,15 +262,25 @@ class Nest:
         """The vectors that the innermost loop will read, so many coordinates further on."""
         wanted: dict[tuple[Buffer, Expr], None] = {}
         for loop, operand, point in product(self.schedule.loops, self.operands.values(), points):
-            if loop.prefetch and loop.axis in operand.axes and not operand.writable:
-                ahead = {
-                    **point.coordinates,
-                    loop.axis: point.coordinates[loop.axis] + loop.prefetch,
-                }
+            distance = loop.anticipates if self.axes else loop.prefetch
+            is_read = operand.format.is_strided and not operand.writable
+            if distance and is_read and loop.axis in operand.axes:
+                ahead = {**point.coordinates, loop.axis: self._ahead(loop.axis, point, distance)}
                 if isinstance(index := operand.value_index(ZERO, ahead), Ramp):
                     wanted[operand.val, index.base] = None
         for buffer, index in wanted:
             self.builder.prefetch(buffer, index)
+
+    def _ahead(self, axis: Axis, point: Point, distance: int) -> Expr:
+        """The coordinate so many iterations on. Stored ones run on into the next parent's."""
+        driver = self.driver
+        if driver and axis in self.axes:
+            level = driver.format.levels[k := self.axes.index(axis)]
+            if not level.full:
+                last = driver.positions(k, point.coordinates) - 1
+                position = (point.span(driver, k).start + distance).min(last)
+                return level.coordinate(driver.view(k, point.coordinates), position)
+        return point.coordinates[axis] + distance
 
     def _merged(self, loop: Loop, points: Points, segments: list[Segment]) -> Iterator[Points]:
         outer, lanes = points[0].coordinates, loop.steps[0].lanes

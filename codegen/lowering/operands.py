@@ -162,6 +162,11 @@ class Operand:
             origin=origin, size=size, parents=parameter(f"{self.name}_parents{k}"), **arrays
         )
 
+    def positions(self, k: int, coordinates: Coordinates) -> Expr:
+        """How many level `k` has in all."""
+        parents = self.positions(k - 1, coordinates) if k > self.format.head else ONE
+        return self.format.levels[k].first(self.view(k, coordinates), parents)
+
     def value_index(self, position: Expr, coordinates: Coordinates) -> Expr:
         """Where in `val` an entry is, given its position in the last sparse level."""
         format = self.format
