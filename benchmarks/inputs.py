@@ -9,6 +9,7 @@ from scipy.sparse import coo_array, csr_array
 
 from ust.cli.matrices import block_occupancy, diagonal_occupancy
 from ust.files import read_matrix
+from ust.planner import memory, recycling
 
 Matrices = dict[str, csr_array]
 
@@ -47,8 +48,11 @@ def with_random_values(pattern, seed: int = 0) -> csr_array:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype) -> np.ndarray:
-    """An array that starts a cache line, as torch's own do and as MKL's manual asks."""
-    raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    """An array that starts a cache line, as torch's own do and as MKL's manual asks.
+
+    It comes from ust's allocator, so a peer that is handed its output gains as much from that.
+    """
+    raw = recycling.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, memory.BYTE)
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % CACHE_LINE)
 
 

@@ -13,6 +13,7 @@ import inputs
 import numpy as np
 from scipy.sparse import csr_array
 
+from ust.planner import recycling
 from ust.timing import Call
 
 # Each library stands for the fastest of its calls.
@@ -106,7 +107,7 @@ def mkl_product(mkl: ctypes.CDLL, matrix: csr_array, dense: np.ndarray) -> Call:
         kernel = getattr(mkl, f"mkl_sparse_{letter}_mv")
         execute, trailing = partial(kernel, *operands, pointer(dense), scalar(0)), ()
         # Aligning a vector costs more in Python than it gains.
-        allocate = np.empty
+        allocate = recycling.empty if 8 * shape[0] >= recycling.LEAST else np.empty
     else:
         columns = dense.shape[1]
         hinted = mkl.mkl_sparse_set_mm_hint(

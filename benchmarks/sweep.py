@@ -12,6 +12,7 @@ import tracemalloc
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import click
 import inputs
@@ -23,6 +24,7 @@ from report import markdown_table
 from scipy.sparse import coo_array, csr_array
 
 import ust
+from ust.planner import recycling
 from ust.timing import Call, format_seconds, interleave, take_turn
 
 ROW_LENGTH = 10
@@ -147,10 +149,11 @@ class Measured(NamedTuple):
 
 def measured(calls: dict[str, Call], seconds: float) -> Measured:
     operations.check_equal(calls["ust"](), calls["peer"]())
-    tracemalloc.start()
-    calls["ust"]()
-    _, nbytes = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    with mock.patch.object(recycling, "_MOST_IDLE", 0):  # its blocks would not be traced
+        tracemalloc.start()
+        calls["ust"]()
+        _, nbytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
     turns = {name: partial(take_turn, call, seconds, seconds) for name, call in calls.items()}
     times = interleave(turns, rounds=3)
     return Measured(times["peer"] / times["ust"], times["ust"], nbytes)

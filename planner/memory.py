@@ -14,7 +14,10 @@ from numpy.lib.stride_tricks import as_strided
 from ust.formats.dtypes import Array, DType
 from ust.formats.storage import Storage
 
+from . import recycling
+
 ALIGNMENT = 64
+BYTE = np.dtype(np.uint8)
 # Pages are granted lazily, so a larger request would not fail: the process would be killed later.
 PHYSICAL = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 _ALIASING = 2048  # bytes between rows
@@ -84,7 +87,7 @@ def aligned(
     shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None, nbytes: int
 ) -> Array:
     """NumPy aligns to 16 bytes, which makes every full-width vector straddle two cache lines."""
-    raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+    raw = recycling.empty(nbytes + ALIGNMENT, BYTE)
     offset = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % ALIGNMENT  # type: ignore[arg-type]
     return np.ndarray(shape, dtype, raw, offset, strides)
 
@@ -112,7 +115,7 @@ def scratch(nbytes: int) -> Array:
     """Memory for the length of one call. Each thread keeps some, since fresh pages are slow."""
     kept = getattr(_local, "scratch", None)
     if kept is None or len(kept) < nbytes:
-        kept = aligned((nbytes,), np.dtype(np.uint8), None, nbytes)
+        kept = aligned((nbytes,), BYTE, None, nbytes)
         if nbytes <= _KEPT_SCRATCH:
             _local.scratch = kept
     return kept

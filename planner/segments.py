@@ -15,6 +15,7 @@ from ust.formats.format import as_format
 from ust.formats.storage import Storage
 
 from . import kept, memory
+from .recycling import empty
 from .threads import is_brief, threads_for
 
 # Matrices with a segment of entries for each row, and for each column.
@@ -77,7 +78,7 @@ def _is_movable(source: Storage) -> bool:
 def _allocated(count: int, index: DType, value: DType) -> tuple[Array, Array] | None:
     if (nbytes := count * (index.itemsize + value.itemsize)) > memory.PHYSICAL:
         raise memory.refusal(nbytes, f"a result of {count:,} entries", "take a part at a time")
-    return None if count > _MOST[index] else (np.empty(count, index), np.empty(count, value))
+    return None if count > _MOST[index] else (empty(count, index), empty(count, value))
 
 
 def _program(

@@ -17,6 +17,7 @@ from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import Storage
 from ust.formats.validation import checked_shape, whole_root
 from ust.planner.formulas.formula import Formula, Placement
+from ust.planner.recycling import empty_of
 from ust.planner.segments import SEGMENTED, abreast
 
 from . import calls, functions
@@ -113,11 +114,11 @@ def _spliced(
 
 def _stacked(storages: Sequence[Storage], shape: tuple[int, ...], dtype: DType) -> Storage:
     """One's segments after another's."""
-    module, format = module_of(storages[0].val), storages[0].format.canonical
+    empty, format = empty_of(module_of(storages[0].val)), storages[0].format.canonical
     total = sum(len(each.val) for each in storages)
     index_type = narrowest_index_type(0, max(total + 1, *shape), 32)
-    pos = module.empty(shape[SEGMENTED.index(format)] + 1, index_type)
-    crd, val = module.empty(total, index_type), module.empty(total, dtype)
+    pos = empty(shape[SEGMENTED.index(format)] + 1, index_type)
+    crd, val = empty(total, index_type), empty(total, dtype)
     pos[0], segment, start = 0, 1, 0
     for each in storages:
         ends, stop = each.indices[1]["pos"][1:], start + len(each.val)

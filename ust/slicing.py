@@ -16,6 +16,7 @@ from ust.formats.axes import Dimension, standard_dimensions
 from ust.formats.dtypes import INT64, DType
 from ust.formats.format import TensorFormat, build
 from ust.formats.storage import Storage
+from ust.planner import recycling
 from ust.planner.formulas.formula import Formula, Placement
 
 from . import calls, selection
@@ -73,7 +74,7 @@ def _cut(root: int, item: int | range, copies: bool, storage: Storage) -> Storag
         part = Storage(_without_root(format), (*before, *after), tuple(indices), val)
     else:
         part = Storage(format, (*before, len(rows), *after), ({}, *indices), val)
-    return part.copy() if copies else part
+    return part.map(recycling.copy) if copies else part
 
 
 @lru_cache(maxsize=256)

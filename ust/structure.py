@@ -31,6 +31,7 @@ from ust.formats.axes import standard_dimensions
 from ust.formats.dtypes import BOOL, DType
 from ust.formats.format import as_format
 from ust.formats.validation import checked_shape
+from ust.planner import recycling
 from ust.planner.formulas.formula import Formula, Placement
 
 from . import calls
@@ -58,7 +59,7 @@ def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
         return deepcopy(x) if dtype == x.dtype else asarray(x, dtype=dtype)
     view = x._current()
     with view.library.working(), np.errstate(invalid="ignore"):  # padding may hold anything
-        return Tensor(view.with_values(view.storage.val.astype(dtype)))
+        return Tensor(view.with_values(recycling.copy(view.storage.val, dtype)))
 
 
 def tril(x: Any, k: int = 0, *, format: Any = None) -> Any:

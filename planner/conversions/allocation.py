@@ -23,7 +23,7 @@ from ust.formats.storage import (
 )
 from ust.formats.validation import check_width, with_width
 
-from .. import memory
+from .. import memory, recycling
 from ..staging import array_names
 
 REMEDY = "choose a format whose long axes are compressed, such as coo"
@@ -112,7 +112,7 @@ class Allocator:
         nbytes += positions[-1] * self.dtype.itemsize
         if nbytes > memory.PHYSICAL and module is np:
             raise memory.refusal(nbytes, f"a tensor of shape {self.shape} as {format}", REMEDY)
-        fresh = module.zeros if zeroed or format.has_fill else module.empty
+        fresh = module.zeros if zeroed or format.has_fill else recycling.empty_of(module)
         indices: list[dict[str, Array]] = [{} for _ in lengths]
         for arrays, own, (_, _, types) in zip(indices, lengths, self._levels):
             for kind, dtype in types.items():

@@ -42,7 +42,7 @@ from ust.formats.dtypes import INT64, Array, DType
 from ust.formats.inverse import invert
 from ust.formats.storage import Storage, level_bounds, val_shape
 
-from .. import balance, memory
+from .. import balance, memory, recycling
 from ..conversions.allocation import result_type
 from ..staging import array_names
 from ..threads import is_brief, threads_for
@@ -54,7 +54,6 @@ _STAGED_BYTES = 48 * 2**20  # with the workspaces, about what a thread keeps bet
 _TASK_WORK, _TASKS_PER_THREAD = 20_000, 16
 _MOST_GPU_TASKS = 2**20
 _NARROW = 2**31 - 2  # entries that 32-bit positions can count
-_BYTE = np.dtype(np.uint8)
 _REMEDY = "restrict it with a mask, or compute a part at a time"
 
 
@@ -125,8 +124,9 @@ class Appender(ABC):
                 raise memory.refusal(nbytes, f"a result of at least {least:,} entries", _REMEDY)
 
     def _allocate(self, total: int, module: Any) -> list[Array]:
-        columns = [module.empty(total, dtype) for dtype in self.crd_types]
-        return [*columns, module.empty((total, *self.block), self.step.dtype)]
+        empty = recycling.empty_of(module)
+        columns = [empty(total, dtype) for dtype in self.crd_types]
+        return [*columns, empty((total, *self.block), self.step.dtype)]
 
     def _result(self, pos: Array, columns: Sequence[Array]) -> Storage:
         levels: list[dict[str, Array]] = [{} for _ in self.format.levels]
@@ -215,12 +215,12 @@ class CpuAppender(Appender):
             self._reserve(table_name(name, k), storages[name].bounds[k][1], TABLE_ENTRY, threads)
         size, tiers = step.extents.get(step.schedule.loops[-1].axis, 0), step.schedule.workspace  # type: ignore[call-overload]
         for tier in range(1 if step.schedule.drain else tiers):
-            self._reserve(f"flags{tier}", tier_size(size, tier), _BYTE, threads)
+            self._reserve(f"flags{tier}", tier_size(size, tier), memory.BYTE, threads)
         marks = bool(tiers and not step.schedule.drain)
         if marks:
             self._reserve("stamps", size, LISTED, threads, before=1)
         if self.scratch_bytes:
-            stages.append(self._filling(0, self.scratch_bytes, _BYTE, 0))
+            stages.append(self._filling(0, self.scratch_bytes, memory.BYTE, 0))
         if tiers:
             ((reduction, dtype),) = step.assignment.reductions.items()
             length = threads * self._reserve("sums", size, dtype, threads)

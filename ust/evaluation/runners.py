@@ -16,7 +16,7 @@ from ust.codegen.target import Cpu, Target, host
 from ust.formats.devices import module_of
 from ust.formats.dtypes import Array, accumulator_type
 from ust.formats.storage import Storage
-from ust.planner import memory, overrides, portable
+from ust.planner import memory, overrides, portable, recycling
 from ust.planner.conversions import conversion
 from ust.planner.conversions.routes import route_for
 from ust.planner.cpu_program import CpuProgram
@@ -199,7 +199,9 @@ class _Compute(Runner[steps.Compute]):
             self._by_length.add(longer, (), run)
         shape = (length,) * len(self.step.assignment.output.indices)
         return (
-            (partial(run, length), partial(np.empty, shape, self.step.dtype), None) if run else None
+            (partial(run, length), partial(recycling.empty, shape, self.step.dtype), None)
+            if run
+            else None
         )
 
     def _portable(self, held: Named, stand_in: Storage, passing: bool) -> tuple[Any, ...] | None:
@@ -211,7 +213,7 @@ class _Compute(Runner[steps.Compute]):
         if not output.format.is_sparse:
             return program, lambda _: allocate(), wrap
         block, dtype = output.val.shape[1:], output.val.dtype
-        return program, lambda source: np.empty((len(source.val), *block), dtype), wrap
+        return program, lambda source: recycling.empty((len(source.val), *block), dtype), wrap
 
     def _problem(self, held: Named, stand_in: Storage | None = None) -> Problem:
         storages = {name: memory.without_values(_storage(held[name])) for name in self.reads}

@@ -11,7 +11,7 @@ from ust.formats.devices import Device
 from ust.formats.dtypes import FLOAT16, FLOAT32, Array, DType, bfloat16, is_bfloat16, value_type
 from ust.formats.storage import Storage
 from ust.formats.validation import readable
-from ust.planner import memory
+from ust.planner import memory, recycling
 
 from .library import Library
 from .view import View, never
@@ -48,7 +48,9 @@ class NumPy:
         if layout.nbytes >= _WORTH_ALIGNING and layout.ndim > 1:
             return partial(memory.aligned, shape, dtype, layout.strides, layout.nbytes)
         if layout.flags.c_contiguous:
-            return partial(np.empty, shape, dtype)
+            return partial(
+                recycling.empty if layout.nbytes >= recycling.LEAST else np.empty, shape, dtype
+            )
         return partial[Array](np.ndarray, shape, dtype, None, 0, layout.strides)
 
     def promote(self, left: DType, right: DType | complex) -> DType:

@@ -12,12 +12,15 @@ import numpy as np
 from ust.formats.devices import module_of
 from ust.formats.dtypes import Array
 from ust.formats.storage import Storage
+from ust.planner import recycling
 
 Order = tuple[int, ...]
 
 
 def copied(indices: Sequence[Mapping[str, Array]]) -> tuple[dict[str, Array], ...]:
-    return tuple([{name: array.copy() for name, array in level.items()} for level in indices])
+    return tuple(
+        [{name: recycling.copy(array) for name, array in level.items()} for level in indices]
+    )
 
 
 class Pattern:
