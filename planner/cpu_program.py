@@ -26,9 +26,8 @@ _WORTH_WIDENING = 10
 
 class CpuProgram(Program):
     def __init__(self, problem: Problem, strategy: Strategy, inputs: Sequence[str]) -> None:
-        self._copies: dict[
-            str, list[tuple[Place, Array]]
-        ] = {}  # each thread's, of a packed operand
+        # Each thread's, of a packed operand.
+        self._copies: dict[str, list[tuple[Place, Array]]] = {}
         super().__init__(problem, strategy, inputs)
 
     def compile(self) -> Callable[..., None]:
@@ -64,24 +63,16 @@ class CpuProgram(Program):
     def _pack(self, access: Access, pack: Pack) -> Access:
         if not pack.private:
             return super()._pack(access, pack)
-        dtype, threads, copies = (
-            self._packed_type(access, pack),
-            threads_for(self.problem.work),
-            [],
-        )
+        dtype, threads = self._packed_type(access, pack), threads_for(self.problem.work)
+        copies = []
         for _ in range(threads):
             packed = self._temporary("packed", access, dtype)
             copies.append((self._places[packed.operand], self._storages[packed.operand].val))
         self._copies[packed.operand] = copies
         problem = Problem(Assignment(packed, access, dtype), self._storages)
         reason = f"each thread copies `{access.operand}` {pack.reason}"
-        self._add(
-            problem,
-            choose(problem, self.strategy.target).schedule,
-            reason,
-            [Task({}, {})] * threads,
-            threads,
-        )
+        schedule = choose(problem, self.strategy.target).schedule
+        self._add(problem, schedule, reason, [Task({}, {})] * threads, threads)
         return packed
 
     def _packed_type(self, access: Access, pack: Pack) -> DType:
@@ -141,10 +132,8 @@ class CpuProgram(Program):
         )
         self._storages["window"] = Storage.dense(window)
         self._places["window"] = _shifted(self._places[output.operand], array, corner)
-        reducer, total = (
-            next(iter(problem.assignment.reductions)).reducer,
-            Access("window", output.indices),
-        )
+        reducer = next(iter(problem.assignment.reductions)).reducer
+        total = Access("window", output.indices)
         parts = Reduce(Access("copies", (_COPY, *output.indices)), (_COPY,), reducer)
         value = substitute(reducer.combine, {LEFT: total, RIGHT: parts})
         self._dense(Assignment(total, value, dtype), "private sums are added in order")

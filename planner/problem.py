@@ -23,36 +23,15 @@ class Hints(NamedTuple):
     streamed: bool = False  # other work pushes the values out of cache between calls
 
     def __str__(self) -> str:
-        tail = (
-            ""
-            if self.masked_tail is None
-            else f", {'masked' if self.masked_tail else 'scalar'} tails"
-        )
+        tail = {None: "", True: ", masked tails", False: ", scalar tails"}[self.masked_tail]
         return tail + (f", tiles of {self.tile} vectors" if self.tile else "")
 
 
 NO_HINTS = Hints()
 
 _FUNCTION_COST = 16
-_COSTS = {"mask": 0, "divide": 4, "sqrt": 4} | dict.fromkeys(
-    (
-        "add",
-        "sub",
-        "mul",
-        "min",
-        "max",
-        "and",
-        "or",
-        "lt",
-        "le",
-        "eq",
-        "ne",
-        "select",
-        "neg",
-        "abs",
-    ),
-    1,
-)
+_CHEAP = "add sub mul min max and or lt le eq ne select neg abs"
+_COSTS = {"mask": 0, "divide": 4, "sqrt": 4} | dict.fromkeys(_CHEAP.split(), 1)
 
 
 @dataclass(frozen=True)
@@ -207,13 +186,11 @@ class Problem:
         if any(len(axis.dimensions) > 1 for axis in self.axes):
             return None
         for k, axis in enumerate(self.axes[format.tail :], format.tail):
-            if (
-                isinstance(axis, Remainder)
-                and isinstance(axis.whole, Dimension)
-                and not format.stretches(k)
-            ):
-                if self.is_output(axis) and axis.whole // axis.divisor in self.axes[: format.tail]:
-                    return axis
+            if not isinstance(axis, Remainder) or not isinstance(axis.whole, Dimension):
+                continue
+            is_block = axis.whole // axis.divisor in self.axes[: format.tail]
+            if is_block and self.is_output(axis) and not format.stretches(k):
+                return axis
         return None
 
     @cached_property
@@ -241,11 +218,8 @@ class Problem:
     def interleaving(self) -> tuple[int, int] | None:
         """That of a matrix's last level, if its lanes can be rows of the output."""
         levels = self.sparse.format.levels
-        if (
-            len(levels) != 2
-            or not levels[0].full
-            or not all(isinstance(axis, Dimension) for axis in self.axes)
-        ):
+        is_plain = all(isinstance(axis, Dimension) for axis in self.axes)
+        if not (is_plain and len(levels) == 2 and levels[0].full):
             return None
         by_rows = self.is_output(self.axes[0]) and not self.is_output(self.axes[1])
         return levels[1].interleaves if by_rows else None

@@ -150,9 +150,8 @@ def _filtered_axis(problem: Problem) -> Axis | None:
     """A sorted sparse level along the output, if rereading it costs less than private copies."""
     output = problem.assignment.output
     large = problem.size(output) * problem.assignment.dtype.itemsize >= _LARGE_COPY
-    if problem.width < 16 or problem.reuse(output) > (
-        _WORTH_A_LARGE_COPY if large else _WORTH_A_COPY
-    ):
+    worth_a_copy = problem.reuse(output) > (_WORTH_A_LARGE_COPY if large else _WORTH_A_COPY)
+    if problem.width < 16 or worth_a_copy:
         return None
     format = problem.sparse.format
     sorted_axes = () if format.is_coded else problem.axes[: format.sorted_levels]
@@ -168,12 +167,8 @@ def _level_under_root(problem: Problem, split: Split) -> int | None:
         return None
     if format.groups(0):
         return 0
-    sums = (
-        len(format.levels) > 1
-        and not format.levels[1].full
-        and not problem.is_output(problem.axes[1])
-    )
-    return 1 if sums else None
+    is_sparse = len(format.levels) > 1 and not format.levels[1].full
+    return 1 if is_sparse and not problem.is_output(problem.axes[1]) else None
 
 
 def tasks(problem: Problem, split: Split, revisits: bool) -> tuple[list[Task], int]:
@@ -182,9 +177,8 @@ def tasks(problem: Problem, split: Split, revisits: bool) -> tuple[list[Task], i
     if axis is None:
         return [Task({}, {})], 1
     if split.slots:
-        return [
-            task._replace(private=False) for task in _shares(problem, split, axis, threads)
-        ], threads
+        shares = _shares(problem, split, axis, threads)
+        return [task._replace(private=False) for task in shares], threads
     if split.private:
         # A copy is cleared, read and added, so it must stand for a good many entries.
         threads = min(threads, 1 + int(problem.reuse(problem.assignment.output) / 2))
@@ -194,9 +188,8 @@ def tasks(problem: Problem, split: Split, revisits: bool) -> tuple[list[Task], i
         return list(_windows(problem, split, axis, threads)), threads
     each = min(_TASKS_PER_THREAD, max(1, int(problem.work / threads / _TASK_WORK)))
     if axis in problem.axes[1:] or (revisits and problem.driver is None):
-        each = (
-            1  # the levels above choose a part of the dense operand, which every task has to fetch
-        )
+        # The levels above choose a part of the dense operand, which every task has to fetch.
+        each = 1
     pieces = max(
         threads * each if threads > 1 else 1,
         _cached_windows(problem, axis) if revisits and problem.driver else 1,
@@ -211,13 +204,8 @@ def _cached_windows(problem: Problem, axis: Axis) -> int:
     k = len(problem.axes) - 1 if along_diagonals else problem.axes.index(axis)
     # Each task walks the levels above its axis again, which must stay the smaller part.
     affordable = problem.work / (16 * max(problem.sparse.positions(k - 1), 1))
-    return int(
-        min(
-            nbytes / (_DIAGONAL_WINDOW if along_diagonals else _PANEL_WINDOW),
-            affordable,
-            _MOST_TASKS,
-        )
-    )
+    window = _DIAGONAL_WINDOW if along_diagonals else _PANEL_WINDOW
+    return int(min(nbytes / window, affordable, _MOST_TASKS))
 
 
 def _cost(problem: Problem, axis: Axis, coordinates: Array) -> Array:
@@ -261,9 +249,8 @@ def _windows(problem: Problem, split: Split, axis: Axis, pieces: int) -> Iterato
 def _shares(problem: Problem, split: Split, root: Axis, pieces: int) -> Iterator[Task]:
     if split.by_position:
         assert problem.driver is not None
-        for n, part in enumerate(
-            pairwise(balance.even_cuts(0, problem.sparse.positions(0), pieces))
-        ):
+        cuts = balance.even_cuts(0, problem.sparse.positions(0), pieces)
+        for n, part in enumerate(pairwise(cuts)):
             yield Task({}, {(problem.driver.operand, 0): part}, private=n > 0)
     else:
         for n, part in enumerate(pairwise(_edges(problem, root, pieces))):

@@ -134,9 +134,8 @@ def _why_stage(problem: Problem, strategy: Strategy) -> str | None:
     alone = not (split.private or split.long_rows is not None or schedule.atomic)
     if alone and writes_once(assignment, problem.types, schedule):
         return None
-    ragged = vector is not None and problem.extents[vector] % strategy.target.lanes(
-        assignment.dtype
-    )
+    lanes = strategy.target.lanes(assignment.dtype)
+    ragged = vector is not None and problem.extents[vector] % lanes
     if ragged and _fills_a_vector(problem, strategy) and problem.reuse(output) > _WORTH_PADDING:
         return "rows that are added to again and again should not share a vector"
     if assignment.value not in assignment.reductions:

@@ -9,7 +9,7 @@ from support import assert_same, assert_stores, random_values
 
 import ust
 from ust.planner import kept, memory
-from ust.planner.formulas import appenders
+from ust.planner.formulas import appenders, cpu_appenders
 
 N = 300_000  # a plan that takes N * N steps would not finish
 
@@ -91,7 +91,7 @@ def test_each_number_of_tiers_lists_columns_in_order(columns):
 @pytest.mark.parametrize("mode", ["interpreted", "eager_threads"])
 def test_tasks_that_run_out_of_room_are_done_again(room, mode, monkeypatch, request):
     request.getfixturevalue(mode)
-    monkeypatch.setattr(appenders, "_STAGED_BYTES", room)
+    monkeypatch.setattr(cpu_appenders, "_STAGED_BYTES", room)
     request.addfinalizer(kept.forget)
     kept.forget()
     rng = np.random.default_rng(0)
@@ -105,7 +105,7 @@ def test_tasks_that_run_out_of_room_are_done_again(room, mode, monkeypatch, requ
 
 
 def test_positions_widen_when_the_count_outgrows_them(monkeypatch, request):
-    monkeypatch.setattr(appenders, "_NARROW", 10)
+    monkeypatch.setattr(cpu_appenders, "NARROW", 10)
     monkeypatch.setattr(appenders, "result_type", _widening(appenders.result_type))
     request.addfinalizer(kept.forget)
     kept.forget()

@@ -7,9 +7,8 @@ import numpy as np
 from ust.formats.dtypes import Array, DType
 
 from .interop import Library, library_of
-from .interop.transfers import common_device
 from .notation import matmul_indices
-from .products import Options, check_output, result_types
+from .products import Options, output_array, result_types
 
 
 def multiply(
@@ -34,12 +33,7 @@ def finish(
     factors: list[complex],
 ) -> Any:
     """Scale a fresh product of operands of these types, and round it into its place."""
-    previous = None
-    if out is not None:
-        owner = library_of(out)
-        common_device(a=library.device, out=owner.device)
-        owner.writable(out)
-        check_output(previous := owner.array(owner.native(out)), product.shape)
+    previous = None if out is None else output_array(out, product.shape, library)
     dtype, compute = result_types(
         library, *types, options, None if previous is None else previous.dtype
     )
@@ -52,5 +46,5 @@ def finish(
         result = result.astype(dtype, copy=False)
         if out is None:
             return library.adopt(result)
-        out[...] = owner.adopt(result)
+        out[...] = library_of(out).adopt(result)
     return out

@@ -193,12 +193,7 @@ def planned_matmul(
         return binding.multiply(view, on_left, dense, out, options, factors, plan)
     left, right = current_view(a), current_view(b)
     common_device(a=left.storage.device, b=right.storage.device)
-    # An array's library counts before a tensor's, and torch before NumPy.
-    ranked = [
-        (isinstance(each, tensor.Tensor), view.library is NUMPY, n)
-        for n, (each, view) in enumerate([(a, left), (b, right)])
-    ]
-    library = (left, right)[min(ranked)[-1]].library
+    library = tracing.library_for([a, b])
     return dense_products.multiply(
         library, left.storage.strided, right.storage.strided, out, options, factors
     )

@@ -1,6 +1,5 @@
 """A product as a problem for the planner: its indices, types and layouts."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from ust.planner.strategy import vector_index
 
 from .interop import Library, library_of
 from .interop.numpy_arrays import NUMPY
+from .interop.transfers import common_device
 from .notation import matmul_indices
 
 BACKENDS = (None, "generated", "cusparse")
@@ -85,11 +85,8 @@ def result_types(
             )
         # A wider float is rounded back. An integer that needed more room would not fit back.
         compute = accumulator_type(options.compute_dtype)
-        result = (
-            result
-            if accumulator_type(result).kind == compute.kind in "fc"
-            else options.compute_dtype
-        )
+        if not accumulator_type(result).kind == compute.kind in "fc":
+            result = options.compute_dtype
     if out is None:
         return result, compute
     out = value_type(out)
@@ -111,6 +108,15 @@ def check_output(out: Array, shape: tuple[int, ...]) -> None:
         if stride <= reach and size > 1 and out.size:
             raise ValueError("out may overlap itself, as a broadcast array does; pass a copy")
         reach += stride * (size - 1)
+
+
+def output_array(out: Any, shape: tuple[int, ...], library: Library) -> Array:
+    """The memory of a user's `out`, if it can take a result of this shape from this library."""
+    owner = library_of(out)
+    common_device(operands=library.device, out=owner.device)
+    owner.writable(out)
+    check_output(array := owner.array(owner.native(out)), shape)
+    return array
 
 
 @dataclass(frozen=True)
@@ -140,9 +146,10 @@ def product(
     dense = memory.layout_of(dense)[tuple(slice(None) if index in kept else 0 for index in theirs)]
     if out is None:
         vector = None if library.row_major else vector_index(output, dict(zip(output, shape)), ours)
-        out = _result_layout(
-            shape, dtype, sorted(range(len(shape)), key=lambda d: output[d] == vector), library
-        )
+        if library.device is None:  # a GPU's allocator refuses by itself
+            memory.check_dense(shape, dtype)
+        order = sorted(range(len(shape)), key=lambda d: output[d] == vector)
+        out = memory.layout(shape, dtype, order)
     check_output(out, shape)
     operands, result = (Access("A", ours), Access("x", kept)), Access("out", output)
     term = Apply("mul", operands if on_left else operands[::-1])
@@ -156,14 +163,3 @@ def product(
     storages = {"A": sparse} | {name: Storage.dense(layout) for name, layout in layouts.items()}
     problem = Problem(Assignment(result, value, compute, options.watch), storages, hints)
     return Product(problem, (*layouts, *[ALARM.name] * options.watch))
-
-
-def _result_layout(
-    shape: tuple[int, ...], dtype: DType, order: list[int], library: Library
-) -> Array:
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes > memory.PHYSICAL and library.device is None:  # a GPU's allocator refuses by itself
-        raise memory.refusal(
-            nbytes, f"a dense result of shape {shape}", "multiply a part at a time"
-        )
-    return memory.layout(shape, dtype, order)

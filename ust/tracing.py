@@ -21,7 +21,7 @@ from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import Storage
 from ust.planner.formulas.formula import Formula
 
-from .interop import Library, is_sparse, library_of, view_of
+from .interop import Library, is_sparse, leading, library_of, view_of
 from .interop.numpy_arrays import NUMPY
 from .methods import Algebra, Operators
 from .products import as_dtype
@@ -94,14 +94,13 @@ def as_axes(axis: Any) -> Axes:
 
 
 def library_for(values: Iterable[Any]) -> Library:
-    """Whose types a result follows: a dense array's before a tensor's, and torch before NumPy."""
-    ranked: list[tuple[bool, bool, Library]] = [(True, True, NUMPY)]
-    for value in values:
-        if as_number(value) is None:
-            is_tensor = isinstance(value, Algebra)
-            library = value._view.library if is_tensor else library_of(value)
-            ranked.append((is_tensor or is_sparse(value), not library.row_major, library))
-    return min(ranked, key=lambda each: each[:2])[2]
+    return leading(
+        (each._view.library, False)  # type: ignore[attr-defined]
+        if isinstance(each, Algebra)
+        else (library_of(each), not is_sparse(each))
+        for each in values
+        if as_number(each) is None
+    )
 
 
 def start(values: Iterable[Any]) -> Trace:

@@ -2,31 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from ust.codegen.cpu import launch
-from ust.codegen.cuda import launch as gpu_launch
-from ust.codegen.cuda.tasks import TASKS, for_each_task
 from ust.codegen.expression import Access
 from ust.codegen.kernel.nodes import Kernel
 from ust.codegen.lowering.appending import (
-    LOG,
-    LOG_WORDS,
-    ROOM,
-    ROOM_WORDS,
-    TASK,
-    WINDOWS,
     Appending,
-    lower_appending,
 )
-from ust.codegen.lowering.finding import TABLE_ENTRY, table_name
-from ust.codegen.lowering.handover import RESULT, STAGED, lower_collection, lower_fill
-from ust.codegen.lowering.marks import LISTED, tier_size
+from ust.codegen.lowering.handover import RESULT, STAGED
 from ust.codegen.lowering.operands import (
     Typing,
     bound_arguments,
@@ -34,32 +19,23 @@ from ust.codegen.lowering.operands import (
     stride_name,
     window_names,
 )
-from ust.codegen.stages import Place, Stage
 from ust.codegen.support import support
-from ust.codegen.target import host
-from ust.formats.devices import module_of
-from ust.formats.dtypes import INT64, Array, DType
+from ust.formats.dtypes import INT64, Array
 from ust.formats.inverse import invert
 from ust.formats.storage import Storage, level_bounds, val_shape
 
 from .. import balance, memory, recycling
 from ..conversions.allocation import result_type
 from ..staging import array_names
-from ..threads import is_brief, threads_for
-from .appends import vectorised
 from .steps import Append
 
-_SCRATCH = "scratch"
-_STAGED_BYTES = 48 * 2**20  # with the workspaces, about what a thread keeps between calls
-_TASK_WORK, _TASKS_PER_THREAD = 20_000, 16
-_MOST_GPU_TASKS = 2**20
-_NARROW = 2**31 - 2  # entries that 32-bit positions can count
-_REMEDY = "restrict it with a mask, or compute a part at a time"
+NARROW = 2**31 - 2  # entries that 32-bit positions can count
+REMEDY = "restrict it with a mask, or compute a part at a time"
 
 
 class Appender(ABC):
     def __init__(
-        self, step: Append, storages: Mapping[str, Storage], entries: int = _NARROW
+        self, step: Append, storages: Mapping[str, Storage], entries: int = NARROW
     ) -> None:
         self.step, self.format = step, step.format
         # What a wider appender needs of the dense operands. Each call brings the sparse ones.
@@ -121,7 +97,7 @@ class Appender(ABC):
         for names, copies in self._outer_products:
             least = copies * math.prod(storages[name].val.size for name in names)
             if (nbytes := least * self.step.dtype.itemsize) > memory.PHYSICAL:
-                raise memory.refusal(nbytes, f"a result of at least {least:,} entries", _REMEDY)
+                raise memory.refusal(nbytes, f"a result of at least {least:,} entries", REMEDY)
 
     def _allocate(self, total: int, module: Any) -> list[Array]:
         empty = recycling.empty_of(module)
@@ -163,164 +139,3 @@ def _outer_products(
         is_full = not any(storages[name].format.is_coded for name in names)
         if is_full and len(set(indices)) == len(indices) and (len(names) > 1 or copies > 1):
             yield names, copies
-
-
-class CpuAppender(Appender):
-    """Threads append to their own scratch memory, from which the result is then collected."""
-
-    def __init__(
-        self, step: Append, storages: Mapping[str, Storage], entries: int = _NARROW
-    ) -> None:
-        super().__init__(vectorised(step, storages, host()), storages, entries)
-        self.threads = threads = threads_for(step.work / 4)
-        each = min(_TASKS_PER_THREAD, max(1, int(step.work / threads / _TASK_WORK)))
-        self.tasks = threads * each if threads > 1 else 1
-        room = min(
-            _STAGED_BYTES / threads / self.entry_bytes, 8 * step.most_entries + 2 * step.work + 64
-        )
-        self.room = np.zeros((threads, ROOM_WORDS), INT64)
-        self.room[:, :2] = (np.arange(threads)[:, None] + [0, 1]) * int(room)
-        self.staged, self.limits = int(self.room[:, 0].sum()), self.room[:, 1].tolist()
-        self._whole = self._windows(storages, 1, np)
-        self.scalars["most_entries"] = memory.PHYSICAL // self.entry_bytes + int(self.room[-1, 1])
-        self.scalars[TASK.name] = list(range(self.tasks))
-        self.scratch_bytes = 0
-        self.places: dict[str, Place] = {}
-        self.clearing = self._reserve_workspaces(storages)
-        capacity = int(self.room[-1, 1])
-        for name, dtype in zip(self.columns, [*self.crd_types, step.dtype]):
-            length = capacity * (math.prod(self.block) if name == "val" else 1)
-            self._reserve(f"{STAGED}_{name}", length, dtype, rows=1)
-        if self.scratch_bytes + self.parents * self.pos_type.itemsize > memory.PHYSICAL:
-            raise memory.refusal(
-                self.scratch_bytes + self.parents * 4, "the result's rows", _REMEDY
-            )
-
-    @property
-    def kernels(self) -> list[Kernel]:
-        return [lower_appending(self.appending, True), lower_collection(self.type)]
-
-    def _reserve(self, name: str, length: int, dtype: DType, rows: int, before: int = 0) -> int:
-        """A row for each thread, with room for so many elements before its start."""
-        stride = -(-(length + before) * dtype.itemsize // 128) * 128 // dtype.itemsize
-        self.places[name] = Place(_SCRATCH, self.scratch_bytes // dtype.itemsize + before)
-        self.scalars[f"{name}_stride"] = stride
-        self.scratch_bytes += rows * stride * dtype.itemsize
-        return stride
-
-    def _reserve_workspaces(self, storages: Mapping[str, Storage]) -> list[Stage]:
-        """The stages that set them up."""
-        step, threads, stages = self.step, self.threads, []
-        for name, k in sorted(step.schedule.tables):
-            self._reserve(table_name(name, k), storages[name].bounds[k][1], TABLE_ENTRY, threads)
-        size, tiers = step.extents.get(step.schedule.loops[-1].axis, 0), step.schedule.workspace  # type: ignore[call-overload]
-        for tier in range(1 if step.schedule.drain else tiers):
-            self._reserve(f"flags{tier}", tier_size(size, tier), memory.BYTE, threads)
-        marks = bool(tiers and not step.schedule.drain)
-        if marks:
-            self._reserve("stamps", size, LISTED, threads, before=1)
-        if self.scratch_bytes:
-            stages.append(self._filling(0, self.scratch_bytes, memory.BYTE, 0))
-        if tiers:
-            ((reduction, dtype),) = step.assignment.reductions.items()
-            length = threads * self._reserve("sums", size, dtype, threads)
-            start, identity = self.places["sums"].offset, reduction.reducer.identity.value
-            stages.append(self._filling(start, length, dtype, identity))
-        for tier in range((tiers + 1) * marks):
-            self._reserve(f"list{tier}", tier_size(size, tier), LISTED, threads)
-        return stages
-
-    def _filling(self, start: int, length: int, dtype: DType, value: complex) -> Stage:
-        share = length // self.threads
-        places = [Place(_SCRATCH, start + share * n) for n in range(self.threads)]
-        kernel = lower_fill(dtype, value)
-        return Stage(kernel, {"target": places}, {"length": share}, self.threads, self.threads)
-
-    def _program(
-        self, kernel: Kernel, inputs: Sequence[str], places: Mapping[str, Place], **scalars: int
-    ) -> Callable[..., None]:
-        names = [_SCRATCH, WINDOWS.name, LOG.name, *inputs]
-        buffers = {name: Place(name) for name in names} | self.places | dict(places)
-        stage = Stage(kernel, buffers, self.scalars | scalars, self.tasks, self.threads)
-        stages = [*self.clearing * (ROOM.name in inputs), stage]
-        return launch.prepare(stages, names, is_brief(self.step.work))
-
-    @cached_property
-    def _stage(self) -> Callable[..., None]:
-        staged = {f"{RESULT}_{name}": self.places[f"{STAGED}_{name}"] for name in self.columns}
-        inputs = [ROOM.name, self.outputs[0], *self.inputs]
-        rows = {"room_by_task": 0, "room_by_thread": ROOM_WORDS}
-        return self._program(self.kernels[0], inputs, staged, **rows)
-
-    @cached_property
-    def _collect(self) -> Callable[..., None]:
-        return self._program(self.kernels[1], self.outputs, {})
-
-    @cached_property
-    def _redo(self) -> Callable[..., None]:
-        inputs = [ROOM.name, *self.outputs, *self.inputs]
-        return self._program(self.kernels[0], inputs, {}, room_by_task=2, room_by_thread=0)
-
-    def __call__(self, storages: Mapping[str, Storage], arrays: Sequence[Any]) -> Storage:
-        self._check_size(storages)
-        scratch, room = memory.scratch(self.scratch_bytes), self.room.copy()
-        windows = self._whole if self.tasks == 1 else self._windows(storages, self.tasks, np)
-        log, pos = (
-            np.empty((self.tasks, LOG_WORDS), INT64),
-            np.zeros(self.parents + 1, self.pos_type),
-        )
-        self._stage(scratch, windows, log, room, pos, *arrays)
-        total, overflowed = -self.staged, False
-        for thread, limit in enumerate(self.limits):
-            total += (end := room.item(thread, 0))
-            overflowed |= end > limit
-        if total >= memory.PHYSICAL // self.entry_bytes:
-            what = f"a result of at least {total:,} entries"
-            raise memory.refusal(total * self.entry_bytes, what, _REMEDY)
-        if total > _NARROW and self.pos_type != INT64:
-            return CpuAppender(self.step, {**self._layouts, **storages}, total)(storages, arrays)
-        columns = self._allocate(total, np)
-        self._collect(scratch, windows, log, pos, *columns)
-        if overflowed:
-            stops = np.cumsum(counts := log[:, 1] - log[:, 0])
-            windows = np.where(log[:, 1:2] <= log[:, 2:], 0, windows)  # those that are done
-            room = np.stack([stops - counts, stops], axis=1)
-            self._redo(scratch, windows, log, room, pos, *columns, *arrays)
-        return self._result(pos, columns)
-
-
-class GpuAppender(Appender):
-    """A thread for each task counts its entries, and then stores them. The host waits between."""
-
-    @property
-    def kernels(self) -> list[Kernel]:
-        return [for_each_task(lower_appending(self.appending, False), frozenset())]
-
-    def __call__(self, storages: Mapping[str, Storage], arrays: Sequence[Any]) -> Storage:
-        self._check_size(storages)
-        first = next(each for each in storages.values() if each.format.is_sparse)
-        cupy, (start, stop) = module_of(first.val), self.axis.interval(self.step.extents)
-        tasks = max(1, min(stop - start, int(self.step.work) // 16, _MOST_GPU_TASKS))
-        windows, room = self._windows(storages, tasks, cupy), cupy.zeros((tasks, 2), INT64)
-        log, pos = (
-            cupy.empty((tasks, LOG_WORDS), INT64),
-            cupy.zeros(self.parents + 1, self.pos_type),
-        )
-        names = [WINDOWS.name, LOG.name, ROOM.name, *self.outputs, *self.inputs]
-        scalars = {"room_by_task": 2, "most_entries": 2**62, TASKS.name: tasks}
-        buffers = {name: Place(name) for name in names}
-        stage = Stage(self.kernels[0], buffers, self.scalars | scalars, grid=(tasks,))
-        program = gpu_launch.prepare([stage], names, first.device or 0)
-
-        def run(columns: Sequence[Array]) -> None:
-            given = map(memory.argument, (windows, log, room, pos, *columns, *arrays))
-            program(cupy.cuda.get_current_stream(), *given)
-
-        run(self._allocate(0, cupy))
-        stops = room[:, 0].cumsum()
-        total = int(stops[-1])
-        if total > _NARROW and self.pos_type != INT64:
-            return GpuAppender(self.step, {**self._layouts, **storages}, total)(storages, arrays)
-        room[:, 0], room[:, 1] = stops - room[:, 0], stops
-        run(columns := self._allocate(total, cupy))
-        return self._result(pos, columns)

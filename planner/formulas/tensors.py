@@ -85,10 +85,8 @@ class Tensors:
 
     def alias(self, source: Access, indices: Sequence[Dimension]) -> Access:
         """A dense source may repeat an index or have `ORIGIN`, and the result may have that."""
-        old, places = (
-            self[source],
-            [source.indices.index(d) for d in indices if d in source.indices],
-        )
+        old = self[source]
+        places = [source.indices.index(d) for d in indices if d in source.indices]
         shape = tuple(
             old.shape[source.indices.index(d)] if d in source.indices else 1 for d in indices
         )

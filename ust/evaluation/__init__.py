@@ -11,8 +11,7 @@ from ust.planner.kept import Kept
 
 from .. import gradients
 from ..interop import View, library_of
-from ..interop.transfers import common_device
-from ..products import check_output
+from ..products import output_array
 from .glances import glance
 from .operands import Operands
 from .routines import Routine, routine_for
@@ -48,11 +47,8 @@ def evaluate(formula: Formula, operands: Mapping[str, Any], out: Any = None) -> 
             return routine(given.held)
         if isinstance(result := routine.run(given.held), View):
             raise TypeError('out takes a dense result; leave it out, or pass format="dense"')
-        owner = library_of(out)
-        common_device(operands=library.device, out=owner.device)
-        owner.writable(out)
-        check_output(owner.array(owner.native(out)), result.shape)
-        out[...] = owner.adopt(result)
+        output_array(out, result.shape, library)
+        out[...] = library_of(out).adopt(result)
     return out
 
 

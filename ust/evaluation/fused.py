@@ -24,12 +24,12 @@ from ust.planner.pipelines.fusion import Fusion, without_unit_axes
 from ust.planner.pipelines.pipeline import Pipeline
 
 from .. import tensor
-from ..interop import Library, View, is_sparse, library_of, view_of
+from ..interop import Library, View, is_sparse, leading, library_of, view_of
 from ..interop.numpy_arrays import NUMPY
 from ..interop.threads import follow_torch
 from . import evaluate
-from .operands import Programs
-from .runners import in_slots
+from .computing import in_slots
+from .programs import Programs
 
 Operands = Mapping[str, Any]
 
@@ -100,9 +100,7 @@ def _joins(patterns: dict[str, str], fusion: Fusion) -> bool:
         orders = {e.indices for e in read if patterns[e.operand] == e.operand}
         terms = [node.value for node in nodes(assignment.value) if isinstance(node, Reduce)]
         outside = assignment.pattern is None and any(
-            accesses(part)
-            and set(accesses(part)) & set(read)
-            and support(part, patterns) == EVERYWHERE
+            set(accesses(part)) & set(read) and support(part, patterns) == EVERYWHERE
             for part in terms or [assignment.value]
         )
         beside = substitute(assignment.value, dict.fromkeys(assignment.reductions, Literal(0)))
@@ -223,7 +221,7 @@ def _sparse_result(library: Library, like: Storage, place: int, held: list[Any],
 
 def _held(reads: Mapping[str, bool], operands: Operands) -> tuple[list[Any], Library]:
     """Views with sorted and unique entries, and arrays that kernels can read; and their library."""
-    held, library, rank = [], NUMPY, -1
+    held, libraries = [], []
     for name, is_number in reads.items():
         operand = operands[name]
         if is_number:
@@ -236,9 +234,8 @@ def _held(reads: Mapping[str, bool], operands: Operands) -> tuple[list[Any], Lib
             own, is_array = library_of(operand), True
             operand = readable(own.native(operand)) if own is NUMPY else own.native(operand)
         held.append(operand)
-        if (order := 2 * is_array + own.row_major) > rank:
-            library, rank = own, order  # type: ignore[assignment]
-    return held, library
+        libraries.append((own, is_array))
+    return held, leading(libraries)
 
 
 def _canonical(view: View) -> Any:

@@ -1,29 +1,26 @@
 """Users' operands as views and plain arrays, and as much about them as a plan depends on."""
 
-import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ust.codegen.expression import Access, Reduce, accesses, nodes
 from ust.formats.dtypes import Array, value_type
 from ust.formats.validation import readable
-from ust.planner import kept
 from ust.planner.formulas.estimates import Skew, skews_of
 from ust.planner.formulas.formula import Formula
 from ust.planner.formulas.steps import Described
 from ust.planner.formulas.terms import Product
 
-from .. import binding, tensor
-from ..interop import Library, View, is_sparse, library_of
+from .. import tensor
+from ..interop import Library, View, is_sparse, leading, library_of
 from ..interop.numpy_arrays import NUMPY
 from ..interop.passing import passing_view
 from ..interop.transfers import common_device
+from .programs import keeper
 
-T = TypeVar("T")
-_MOST_PROGRAMS = 64
 _SAMPLE = 256  # indices that are compared first, since most patterns differ there already
 Held: TypeAlias = View | Array  # a sparse tensor, or a strided array; a number is on the host
 
@@ -45,20 +42,16 @@ class Operands:
         names, has_choices = _reads(formula)
         self.held: dict[str, Held] = {}
         self.sparse: list[tuple[str, View]] = []
-        self.library: Library = NUMPY
-        devices, rank = {}, -1
+        libraries = []
         for name, is_number in names.items():
             operand = operands[name]
             if is_number:
                 self.held[name] = _number(operand)
-                continue
-            library, is_array = self._hold(name, operand)
-            devices[name] = library.device
-            # An array's library counts before a tensor's, and any other before NumPy.
-            if (own := 2 * is_array + library.row_major) > rank:
-                self.library, rank = library, own
-        if len(set(devices.values())) > 1:
-            common_device(**{f"operand {n}": each for n, each in enumerate(devices.values(), 1)})
+            else:
+                libraries.append(self._hold(name, operand))
+        self.library, devices = leading(libraries), [each.device for each, _ in libraries]
+        if len(set(devices)) > 1:
+            common_device(**{f"operand {n}": each for n, each in enumerate(devices, 1)})
         self.needs_skews = has_choices and len(self.sparse) > 1
 
     def _hold(self, name: str, operand: Any) -> tuple[Library, bool]:
@@ -66,9 +59,8 @@ class Operands:
             self.held[name] = readable(operand)
             return NUMPY, True
         if isinstance(operand, tensor.Tensor) or is_sparse(operand):
-            view = (
-                operand._current() if isinstance(operand, tensor.Tensor) else passing_view(operand)
-            )
+            is_ours = isinstance(operand, tensor.Tensor)
+            view = operand._current() if is_ours else passing_view(operand)
             if view.storage.format.is_strided:
                 self.held[name] = view.storage.strided
             else:
@@ -120,49 +112,8 @@ def alike(first: View, second: View) -> bool:
     return True
 
 
-class Programs:
-    """Programs bound to the index arrays of some tensors. None of them outlives the first one's."""
-
-    def __init__(self) -> None:
-        self._dense: dict[Hashable, Any] = {}
-
-    def get(self, key: Hashable, views: Sequence[View]) -> Any:
-        if not views:
-            return self._dense.get(key)
-        return _owner(views[0]).programs.get(self._key(key, views))
-
-    def add(self, key: Hashable, views: Sequence[View], program: T) -> T:
-        if views:
-            return binding.remember(_owner(views[0]), self._key(key, views), program)
-        if len(self._dense) >= _MOST_PROGRAMS:
-            self._dense.clear()
-        _holding.add(self)
-        return self._dense.setdefault(key, program)
-
-    def _key(self, key: Hashable, views: Sequence[View]) -> Hashable:
-        if len(views) == 1:
-            return self, key
-        return self, key, *[weakref.ref(_owner(view)) for view in views[1:]]
-
-
-_holding: weakref.WeakSet[Programs] = weakref.WeakSet()  # those with programs for dense operands
-
-
-def _forget_dense() -> None:
-    for programs in list(_holding):
-        programs._dense = {}
-
-
-kept.on_forget.append(_forget_dense)
-
-
-def _owner(view: View) -> Any:
-    """Who keeps what depends on a tensor's pattern, but not on its values."""
-    return view.pattern if view.sealed else view
-
-
 def _skews(view: View) -> tuple[Skew, ...]:
-    known = _owner(view).programs
+    known = keeper(view).programs
     if (skews := known.get("skews")) is None:
         skews = known["skews"] = skews_of(view.storage)
     return skews

@@ -1,6 +1,7 @@
 """Other libraries' arrays as views, and back."""
 
 import sys
+from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -11,7 +12,16 @@ from . import cupy_arrays, numpy_arrays
 from .library import Library
 from .view import View
 
-__all__ = ["Library", "View", "is_plain_array", "is_sparse", "is_spmatrix", "library_of", "view_of"]
+__all__ = [
+    "Library",
+    "View",
+    "is_plain_array",
+    "is_sparse",
+    "is_spmatrix",
+    "leading",
+    "library_of",
+    "view_of",
+]
 
 
 def library_of(array: Any) -> Library:
@@ -23,6 +33,15 @@ def library_of(array: Any) -> Library:
     if _is("torch", "Tensor", array):
         return _module("torch_dense").library_of(array)
     return numpy_arrays.NUMPY
+
+
+def leading(operands: Iterable[tuple[Library, bool]]) -> Library:
+    """Whose arrays and types a result has, from each operand's library and whether it is an array.
+
+    A dense array's library counts before a tensor's, and torch before the others.
+    """
+    default = numpy_arrays.NUMPY, False
+    return max(operands, key=lambda each: (each[1], each[0].row_major), default=default)[0]
 
 
 def is_plain_array(array: Any) -> bool:
