@@ -276,7 +276,7 @@ class Nest:
         driver = self.driver
         if driver and axis in self.axes:
             level = driver.format.levels[k := self.axes.index(axis)]
-            if not level.full:
+            if not (level.full or level.coded):
                 last = driver.positions(k, point.coordinates) - 1
                 position = (point.span(driver, k).start + distance).min(last)
                 return level.coordinate(driver.view(k, point.coordinates), position)
