@@ -21,6 +21,7 @@ MOST_ENTRIES = 2**31 - 1  # that the kernel can count
 FAULTY = 1  # a bit of the facts
 _INDEX_TYPES = {np.dtype(np.int32), INT64}
 _ENTRY_COST = 0.1  # nanoseconds
+_CACHED_ENTRIES = 2**16  # a task reads its entries twice
 
 
 def survey_for(storage: Storage) -> Callable[[int, Sequence[Any]], int] | None:
@@ -37,14 +38,15 @@ def survey_for(storage: Storage) -> Callable[[int, Sequence[Any]], int] | None:
     if max(extents) >= 2**31 or 2 * width >= 63:  # too many for an index, or for the bits
         return None
     work = (len(val) * len(columns) + 4 * parents) * _ENTRY_COST
-    tasks = threads_for(work)
+    threads = threads_for(work)
+    tasks = max(threads, len(val) // _CACHED_ENTRIES)
     inputs = ["count", FACTS.name, "pos", *(f"crd{k}" for k in range(width))]
     buffers = {name: Place(name) for name in inputs[1:]}
     scalars: dict[str, Any] = {"task": list(range(tasks)), "tasks": tasks, "parents": parents}
     scalars |= {"count": Late("count"), **{f"extent{k}": n for k, n in enumerate(extents)}}
     kernel = lower_survey(pos.dtype, dtype, width, host().lanes(dtype))
     stages = [
-        Stage(kernel, buffers, scalars, tasks, tasks),
+        Stage(kernel, buffers, scalars, tasks, threads),
         Stage(lower_summary(width), buffers, scalars),
     ]
     run, words = launch.prepare(stages, inputs, is_brief(work)), tasks * (1 + 2 * width)

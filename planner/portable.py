@@ -26,8 +26,9 @@ from .problem import Problem
 from .splits import Task
 from .strategy import Strategy, choose
 
-_MOST_POSITIONS = 2**20
+_MOST_POSITIONS = 2**19
 _MOST_WORK = 250_000  # nanoseconds, about what it takes to plan for the pattern itself
+_PASSING = 16  # times as much of both, for a tensor that every call would have to plan for
 _FEW_ROWS = 2**14  # with more, the best loop over a row depends on how their lengths vary
 _SIZE_BITS = 4  # of a number of entries, that tell its class
 _LENGTH = "length"
@@ -39,12 +40,14 @@ class Portable(NamedTuple):
     strategy: Strategy
 
 
-def kind_of(storage: Storage) -> Hashable | None:
+def kind_of(storage: Storage, passing: bool) -> Hashable | None:
     """Equal for tensors that can share a program. None if the format or the size rules that out."""
     format, val = storage.format, storage.val
-    if not format.is_flat or not 0 < len(val) <= _MOST_POSITIONS or storage.device is not None:
+    if not (format.is_flat and len(val)) or storage.device is not None:
         return None
-    layouts = [(array.dtype, array.strides) for array in storage.arrays]
+    if max(map(len, arrays := storage.arrays)) > _MOST_POSITIONS * (_PASSING if passing else 1):
+        return None
+    layouts = [(array.dtype, array.strides) for array in arrays]
     return format, storage.shape, rounded_up(len(val)), *layouts
 
 
@@ -58,7 +61,7 @@ def stand_in(storage: Storage) -> Storage | None:
     format, count = storage.format, rounded_up(len(storage.val))
     is_plain = all(isinstance(axis, Dimension) for axis in format.axes) and not format.head
     packed = all(array.strides == (array.itemsize,) for array in storage.arrays)
-    if not (is_plain and packed) or max(map(len, storage.arrays)) > _MOST_POSITIONS:
+    if not (is_plain and packed):
         return None
     indices: list[dict[str, Array]] = []
     for level, (_, size) in zip(storage.indices, storage.bounds):
@@ -75,7 +78,7 @@ def stand_in(storage: Storage) -> Storage | None:
 
 def planned(problem: Problem, inputs: Sequence[str], passing: bool) -> Portable | None:
     """`problem` is about a stand-in. A `passing` tensor will not be used again."""
-    if problem.work > _MOST_WORK * (8 if passing else 1):
+    if problem.work > _MOST_WORK * (_PASSING if passing else 1):
         return None
     strategy = choose(problem, host())
     program = _Program(problem, strategy, inputs)

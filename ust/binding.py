@@ -178,7 +178,7 @@ def portable_for(view: View, key: Hashable, make: Callable[[Storage, bool], T]) 
     """What `make` gives for a stand-in, which is kept for all tensors of this one's kind."""
     passing = isinstance(view, Passing)
     verdict = getattr(view, "verdict", None)
-    kind = verdict.kind if verdict else portable.kind_of(view.storage)
+    kind = verdict.kind if verdict else portable.kind_of(view.storage, passing)
     if view.hints != NO_HINTS or kind is None:
         return None
     if (key := (kind, key, passing)) not in _portables:

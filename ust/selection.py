@@ -31,6 +31,7 @@ from ust.formats.levels import Dense, Singleton
 from ust.formats.storage import Storage
 from ust.planner import segments
 from ust.planner.formulas.formula import Formula, Placement
+from ust.planner.formulas.joins import affords_root, nested_format
 
 from . import calls
 from .gradients import wanted
@@ -41,6 +42,7 @@ from .structure import moving
 from .tensor import Tensor
 
 _SMALL_TABLE = 2**16
+_SEARCH_COST = 64  # a bisection of a long level takes as long as converting this many entries
 _LISTED, _DENSE = as_format("coo", 1), as_format("dense", 1)
 
 
@@ -124,7 +126,23 @@ def take(x: Tensor, coordinates: Array, axis: int) -> Any:
             is_numpy = x._view.library is NUMPY
             operands = {"A": x, "B": table if is_numpy else _beside(x, Storage.dense(table))}
             return calls.evaluate(_renumbering(shape, axis, own.val.dtype, ordered), operands)
+    if (indexed := _with_full_root(x, [axis], count)) is not x:
+        return take(indexed, coordinates, axis)
     return gather(x, [axis], [coordinates], dense=False)
+
+
+def _with_full_root(x: Tensor, axes: Sequence[int], searches: int) -> Tensor:
+    """A copy in which each coordinate of the root has its place, if searching would take longer."""
+    own = x._view.storage
+    format, entries = own.format, own.val.size
+    if format.levels[0].full or not format.is_flat or searches * _SEARCH_COST < entries:
+        return x
+    if not (set(format.axes) == set(format.dimensions) and len(own.shape) > 1):
+        return x
+    root = format.dimensions.index(format.axes[0])
+    if root not in axes or not affords_root(own.shape[root], entries) or type(x) is not Tensor:
+        return x
+    return x.convert(nested_format(format.dimensions, format.axes, dense_root=True))  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=256)
@@ -141,6 +159,7 @@ def gather(x: Tensor, axes: Sequence[int], coordinates: Sequence[Array], dense: 
 
     A result is `dense` only if they are all of the axes.
     """
+    x = _with_full_root(x, axes, len(coordinates[0]))
     view = x._view
     own, count, first = view.storage, len(coordinates[0]), axes[0]
     # In the order of the tensor's own levels, so that it need not be converted.

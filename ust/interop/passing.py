@@ -61,7 +61,7 @@ def inspected(array: Any) -> Inspected | None:
     if (verdict := verdicts.get(facts)) is None:
         view = view_of(array)
         verdict = verdicts[facts] = Verdict(
-            view.storage.format, view.library, kind_of(view.storage)
+            view.storage.format, view.library, kind_of(view.storage, passing=True)
         )
     return verdict, memories
 
