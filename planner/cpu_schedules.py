@@ -20,6 +20,8 @@ from .splits import Split
 _UNROLLED_BLOCK = 8  # the longest side of a block that is unrolled whole
 _STREAMED_BYTES = 2**26  # of values, beyond which they come from memory rather than from a cache
 _PREFETCH = 1024  # positions
+_UNCACHED = 2**24  # bytes of dense operands, beyond which their rows come from memory
+_LONG_ROW = 1024  # bytes, beyond which a processor fetches the rest of a row by itself
 _NEAR = 2**16  # bytes, well beyond which a dense operand does not stay in L1
 _WORTH_A_VISIT = 6  # entries, for a tile of sums to be loaded and stored again
 _JAM = 4  # rows of a larger block that are summed at once
@@ -46,6 +48,8 @@ def schedule(problem: Problem, vector: Dimension | None, split: Split, cpu: Cpu)
     else:
         inner = tiler.with_outer_vectors(vector)
     inner[-1] = tiler.prefetching(inner[-1])
+    if vector is not None and not problem.sought:
+        inner = [tiler.anticipating(loop, vector) for loop in inner]
     return Schedule((*outer, *inner), split.windows, fused=cpu.fma)
 
 
@@ -212,6 +216,21 @@ class _LevelTiler(dense_schedules.Tiler):
             return loop
         streamed = self.problem.hints.streamed or self.problem.sparse.val.nbytes >= _STREAMED_BYTES
         return replace(loop, prefetch=_PREFETCH * (streamed and not self.format.levels[-1].full))
+
+    def anticipating(self, loop: Loop, vector: Dimension) -> Loop:
+        """Short dense rows that come from memory are asked for well before they are needed."""
+        problem, itemsize = self.problem, self.problem.widest_type.itemsize
+        read = [each for each in problem.dense_accesses if each != problem.assignment.output]
+        rows = [each for each in read if {loop.axis, vector} <= set(each.indices)]
+        total, own = (sum(map(problem.size, each)) * itemsize for each in (read, rows))
+        row = problem.extents[vector] * itemsize
+        if loop.axis not in problem.axes or self.format.is_coded or not 0 < row <= _LONG_ROW:
+            return loop
+        is_last = loop.axis == problem.axes[-1]
+        if total < _UNCACHED or own < _UNCACHED / 4 or not (is_last or vector in problem.summed):
+            return loop
+        distance = 64 if row <= _LONG_ROW // 4 else 16
+        return replace(loop, anticipates=distance if is_last else distance // 4)
 
     def _terms(self, k: int) -> float:
         """How many terms a loop over level `k` adds to one sum, on average; else 0."""

@@ -13,6 +13,7 @@ from .problem import Problem
 _NEAR, _FAR = 2**15, 2**19  # bytes that stay in L1, and in L2
 _PAGE, _STREAMS = 4096, 16
 _CHEAP = 4  # operations, beyond which unrolling a map gains little and compiles slowly
+_LONG_CHAIN = 64  # operations
 _SHORT_ROW = 128
 _STREAMED, _AHEAD = 2**23, 512  # bytes that come from memory, and how far ahead they are fetched
 _TALLEST = 8  # rows of a tile, each of which takes a register for its address
@@ -87,6 +88,9 @@ def _map(tiler: Tiler, outer: list[Dimension], vector: Dimension) -> list[Loop]:
     having = (each for each in problem.accesses if vector in each.indices)
     strided = [each for each in having if problem.stride(each, vector) != 1]
     along = Loop(vector, tiler.stream(tiler.lanes))
+    if problem.operations >= _LONG_CHAIN and tiler.cpu.mask_registers and not strided:
+        # One vector's arithmetic waits on itself, and the processor cannot see past it to the next.
+        along = Loop(vector, (Step(1, 4 * tiler.lanes), *tiler.tiles([1], tiler.lanes)))
     rows = (d for e in strided for d in outer if d in e.indices and problem.stride(e, d) == 1)
     row = next((index for index in rows if problem.extents[index] >= _LEAST_SIDE), None)
     if row is not None and tiler.lanes > 2 and problem.operations <= _CHEAP:

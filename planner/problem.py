@@ -31,7 +31,7 @@ NO_HINTS = Hints()
 
 _FUNCTION_COST = 16
 _CHEAP = "add sub mul min max and or lt le eq ne select neg abs"
-_COSTS = {"mask": 0, "divide": 4, "sqrt": 4} | dict.fromkeys(_CHEAP.split(), 1)
+_COSTS = {"mask": 0, "divide": 4, "sqrt": 4, "power": 64} | dict.fromkeys(_CHEAP.split(), 1)
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ class CpuAppender(Appender):
             length = threads * self._reserve("sums", size, dtype, threads)
             start, identity = self.places["sums"].offset, reduction.reducer.identity.value
             stages.append(self._filling(start, length, dtype, identity))
-        for tier in range((tiers + 1) * marks):
+        for tier in range(tiers * marks):
             self._reserve(f"list{tier}", tier_size(size, tier), LISTED, threads)
         return stages
 

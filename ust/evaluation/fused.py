@@ -48,7 +48,7 @@ class Fused:
         sparse: Mapping[str, str],
     ) -> None:
         """`sparse` gives for each sparse operand the first one that has the same slots."""
-        self.results, self.segments = dict(results), list[_Native | _Joined]()
+        self.results, self.segments = dict(results), list[_Native | Planned]()
         patterns = dict(sparse)
         runs = [(joins, list(run)) for joins, run in groupby(fusions, partial(_joins, patterns))]
         for n, (joins, run) in enumerate(runs):
@@ -57,7 +57,7 @@ class Fused:
             types = {name: results.get(name, dtype) for name, dtype in made.items()}
             if joins:
                 self.segments += (
-                    _Joined(a, types[a.output.operand]) for f in run for a in f.assignments
+                    Planned(a, types[a.output.operand]) for f in run for a in f.assignments
                 )
             else:
                 self.segments.append(
@@ -115,7 +115,9 @@ def _joins(patterns: dict[str, str], fusion: Fusion) -> bool:
     return joins
 
 
-class _Joined:
+class Planned:
+    """An assignment that the planner takes by itself."""
+
     def __init__(self, assignment: Assignment, dtype: DType) -> None:
         output, like = assignment.output, assignment.pattern
         self.name, self.watch = output.operand, assignment.watch
@@ -125,7 +127,8 @@ class _Joined:
     def __call__(self, operands: Operands, out: Operands) -> tuple[dict[str, Any], bool]:
         result = evaluate(self.formula, operands, out.get(self.name))
         values = result.val if isinstance(result, tensor.Tensor) else result
-        return {self.name: result}, self.watch and not bool((values - values == 0).all())
+        with np.errstate(all="ignore"):  # a sum is the cheapest way to see every element
+            return {self.name: result}, self.watch and not np.isfinite(complex(values.sum()))
 
 
 class _Bound(NamedTuple):

@@ -6,7 +6,7 @@ from functools import cache, partial
 from math import gcd
 from typing import Any
 
-from ust.codegen.cuda.launch import cupy
+from ust.codegen.cuda.launch import cupy, external_stream
 from ust.formats.dtypes import Array, value_type
 
 from .numpy_arrays import NumPy
@@ -45,20 +45,10 @@ class CuPy(NumPy):
 library = cache(CuPy)
 
 
-class _Borrowed:
-    """Another library's stream, in the protocol that CuPy reads."""
-
-    def __init__(self, pointer: int) -> None:
-        self.pointer = pointer
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.pointer
-
-
 @cache
 def borrowed_stream(device: int, pointer: int) -> Any:
     with cupy().cuda.Device(device):
-        return cupy().cuda.Stream.from_external(_Borrowed(pointer))
+        return external_stream(pointer)
 
 
 @contextmanager
