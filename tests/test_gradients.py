@@ -118,7 +118,13 @@ def test_mixed_types(dtype):
 
 @pytest.mark.parametrize(
     ("source", "target"),
-    [*(("csr", each) for each in FORMATS[1:]), ("bsr(2, 3)", "csc"), ("dia + csr", "coo")],
+    [
+        *(("csr", each) for each in FORMATS[1:]),
+        ("bsr(2, 3)", "csc"),
+        ("dia + csr", "coo"),
+        ("coo", "csc"),
+        ("dcsr", "csc"),
+    ],
 )
 def test_conversion(source, target):
     check_with(lambda a: a.convert(target), source)

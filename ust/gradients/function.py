@@ -9,6 +9,7 @@ import torch
 
 from ust.codegen.expression import Access, accesses
 from ust.formats.dtypes import DType, accumulator_type
+from ust.formats.format import TensorFormat
 from ust.planner.formulas.derivation import Measure, Names, gradient
 from ust.planner.formulas.formula import Formula
 
@@ -89,6 +90,22 @@ def _is_sparse(operand: Any) -> bool:
     return isinstance(operand, Sum) or not operand._view.storage.format.is_strided
 
 
+def _reordered_from(
+    formula: Formula, inputs: Sequence[tuple[_Input, _Split]], result: View | None
+) -> TensorFormat | None:
+    """The operand's format, if the result has just its entries and converting back undoes that."""
+    match formula.value, inputs:
+        case Access(indices=indices), [(_Input(is_part=False), (_, View() as source))] if result:
+            ours, theirs = source.storage, result.storage
+        case _:
+            return None
+    is_copy = indices == formula.indices and formula.like is None
+    is_sorted = ours.format.without_widths == ours.format.canonical
+    is_plain = not any(each.format.has_fill or each.format.is_coded for each in (ours, theirs))
+    is_alike = (ours.val.shape, ours.val.dtype) == (theirs.val.shape, theirs.val.dtype)
+    return ours.format if is_copy and is_sorted and is_plain and is_alike else None
+
+
 class _Record:
     """What the backward pass needs, less the torch tensors, which autograd keeps and frees."""
 
@@ -104,6 +121,7 @@ class _Record:
         self.shapes = {name: getattr(each, "shape", ()) for name, each in operands.items()}
         self.inputs = [(slots, values.shape, values.dtype) for _, (values, slots) in inputs]
         self.result = result.slots
+        self.reordered_from = _reordered_from(formula, inputs, result.slots)
         split = {name: each for (name, _, is_part), each in inputs if not is_part}
         split[derived.names.result] = result
         self.kept: dict[str, Any] = {}
@@ -131,6 +149,8 @@ class _Record:
         if self.result is not None:
             cotangent = cotangent.to_dense().contiguous()
         operands[self.derived.names.cotangent] = as_operand(_Split(cotangent, self.result).joined())
+        if self.reordered_from:  # sorting back is several times as fast as finding each entry
+            return [as_torch(operands[self.derived.names.cotangent].convert(self.reordered_from))]
         gradients: list[torch.Tensor | None] = [None] * len(needed)
         for n, (slots, shape, dtype) in enumerate(self.inputs):
             if needed[n]:
