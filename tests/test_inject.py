@@ -37,7 +37,7 @@ def clock(monkeypatch):
         return {n: times["of"](n is not None, use.shape[0]) for n in entrants}
 
     monkeypatch.setattr(choice._Race, "_time", time)
-    monkeypatch.setattr(choice.cache, "fetch", lambda name, key, build, **_: build())
+    monkeypatch.setattr(choice.trials, "remembered", lambda name, key, decide: (decide(), False))
     times["asked"] = asked
     return times
 

@@ -15,7 +15,8 @@ from ust.codegen.stages import Place
 from .. import memory
 from ..program import SCRATCH
 from .arena import Arena
-from .pipeline import Pipeline, native_call, relocated
+from .launching import native_call, relocated
+from .pipeline import Pipeline
 
 
 class Link(NamedTuple):

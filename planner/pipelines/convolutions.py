@@ -7,9 +7,8 @@ matrix whose rows are the weight's columns, just before the product reads it.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import mul
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ust.codegen.cpu import launch
 from ust.codegen.expression import Access, Assignment, Literal
 from ust.codegen.schedule import Loop, Schedule
 from ust.codegen.stages import Place, Stage
@@ -24,7 +23,8 @@ from ..problem import Problem
 from ..program import SCRATCH
 from ..splits import Split
 from ..strategy import choose
-from ..threads import get_num_threads, is_brief
+from ..threads import get_num_threads
+from .launching import native_call, relocated
 from .layers import (
     BAND,
     INPUT,
@@ -71,9 +71,8 @@ def over_patches(layer: Layer, geometry: Geometry) -> Run:
     start = max(group.scratch_bytes for group in groups)
     stages = [*(_padding(layer, geometry, padded, groups[0].count > 1) if pads else ()), *stages]
     places = {_PADDED: Place(SCRATCH, start // padded.itemsize)}
-    brief = is_brief(sum(group.product.work for group in groups))
-    native = launch.prepare([_moved(stage, places) for stage in stages], [SCRATCH, *INPUTS], brief)
-    nbytes = start + pads * memory.span(padded)
+    nbytes, work = start + pads * memory.span(padded), sum(each.product.work for each in groups)
+    native = native_call([_moved(stage, places) for stage in stages], INPUTS, nbytes, work)
     return lambda *addresses: native(memory.scratch(nbytes), *addresses)
 
 
@@ -190,11 +189,4 @@ def _stages(program: CpuProgram, places: Mapping[str, Place]) -> list[Stage]:
 
 def _moved(stage: Stage, places: Mapping[str, Place]) -> Stage:
     """A stage for which some inputs start at these places."""
-
-    def moved(place: Any) -> Any:
-        if isinstance(place, list):
-            return list(map(moved, place))
-        start = places.get(place.memory) if isinstance(place.memory, str) else None
-        return place if start is None else Place(start.memory, start.offset + place.offset)
-
-    return stage._replace(buffers={name: moved(place) for name, place in stage.buffers.items()})
+    return relocated(stage, lambda name, _: places.get(name, Place(name)))

@@ -5,23 +5,18 @@ program takes the addresses of the weight's values, the input, the bias and the 
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn, TypeAlias
-
-import numpy as np
 
 from ust.codegen.cpu import launch
 from ust.codegen.expression import Access, Apply, Assignment, Expression, Reduce
-from ust.codegen.kernel.algebra import constant, load
-from ust.codegen.kernel.builder import parameter
-from ust.codegen.kernel.nodes import Buffer, Define, Kernel
 from ust.codegen.lowering.fusing import size_name
 from ust.codegen.lowering.operands import stride_name, window_names
-from ust.codegen.stages import Place, Stage
+from ust.codegen.stages import Late, Place, Stage
 from ust.codegen.target import host
 from ust.formats.axes import Dimension
-from ust.formats.dtypes import INT64, Array, DType, accumulator_type
+from ust.formats.dtypes import Array, DType, accumulator_type
 from ust.formats.storage import Storage
 
 from .. import memory
@@ -40,9 +35,8 @@ INPUTS = ("weight", "x", "bias", "out")
 TOKEN, OUTPUT, INPUT = map(Dimension, "tij")
 _SHARE, _GRAIN = 64, 16  # the most tokens that a thread takes by itself, and their unit
 _LIGHT = 400  # entries for each row and column
-_LIMITS = Buffer("limits", INT64)
 # The number of tokens, how many make a tile, and how far apart the input's features are.
-_LIMITED = window_names(TOKEN)[1], size_name(TOKEN), stride_name("x_val", 1)
+_LATE = window_names(TOKEN)[1], size_name(TOKEN), stride_name("x_val", 1)
 _FAR = 2**31 - 1  # elements: beyond any such distance, and on no vector's boundary
 
 
@@ -109,14 +103,12 @@ class OverTokens:
                 self._programs[capacity] = (
                     self._by_rows(capacity) if capacity else self._by_tokens()
                 )
-            return partial(self._programs[capacity], np.array([tokens, share, apart], INT64))
+            return partial(self._programs[capacity], tokens, share, apart)
         whole, rest = divmod(tokens, band)
         bands = [self._bind(band, apart)] * whole + ([self._bind(rest, apart)] if rest else [])
         outputs, inputs = self._layer.weight.shape
-        written, read = (
-            band * outputs * itemsize,
-            band * (1 if self._by_feature else inputs) * itemsize,
-        )
+        written = band * outputs * itemsize
+        read = band * itemsize * (1 if self._by_feature else inputs)
 
         def run(values: int, x: int, bias: int, out: int) -> None:
             for n, each in enumerate(bands):
@@ -134,7 +126,7 @@ class OverTokens:
 
     def _by_rows(self, capacity: int) -> Callable[..., None]:
         problem = self._problem(capacity)
-        program = CpuProgram(problem, choose(problem, host()), (_LIMITS.name, *INPUTS))
+        program = CpuProgram(problem, choose(problem, host()), (*_LATE, *INPUTS))
         program.steps = [step._replace(stage=_limited(step.stage)) for step in program.steps]
         return program.compile()
 
@@ -142,7 +134,7 @@ class OverTokens:
         tiler = tiler_for({TOKEN: _SHARE})
         tiler.expand(self._problem(self._threads * _SHARE))
         stage, nbytes = tiled_stage(tiler, {name: Place(name) for name in INPUTS})
-        native = launch.prepare([_limited(stage)], [SCRATCH, _LIMITS.name, *INPUTS], False)
+        native = launch.prepare([_limited(stage)], [SCRATCH, *_LATE, *INPUTS], False)
         return lambda *inputs: native(memory.scratch(nbytes), *inputs)
 
 
@@ -166,24 +158,6 @@ def tiled_stage(tiler: Tiler, places: Mapping[str, Place]) -> tuple[Stage, int]:
 
 
 def _limited(stage: Stage) -> Stage:
-    """A stage for which each call limits some scalars."""
-    given = {_at_most(name): stage.scalars[name] for name in _LIMITED if name in stage.scalars}
-    return stage._replace(
-        kernel=_with_limits(stage.kernel),
-        buffers={**stage.buffers, _LIMITS.name: Place(_LIMITS.name)},
-        scalars={**stage.scalars, **given},
-    )
-
-
-def _at_most(scalar: str) -> str:
-    return f"{scalar}_at_most"
-
-
-@lru_cache(maxsize=1024)
-def _with_limits(kernel: Kernel) -> Kernel:
-    parameters, definitions = list(kernel.parameters), []
-    for n, name in enumerate(_LIMITED):
-        if (scalar := parameter(name)) in parameters:
-            given = parameters[parameters.index(scalar)] = parameter(_at_most(name))
-            definitions.append(Define(scalar, given.min(load(_LIMITS, constant(n)))))
-    return replace(kernel, parameters=(_LIMITS, *parameters), body=(*definitions, *kernel.body))
+    """A stage for which each call may lower some scalars."""
+    late = {name: Late(name, stage.scalars[name]) for name in _LATE if name in stage.scalars}
+    return stage._replace(scalars={**stage.scalars, **late})

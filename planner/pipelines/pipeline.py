@@ -9,15 +9,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from ust.codegen import schedule
-from ust.codegen.cpu import launch
 from ust.codegen.cuda import graphs
 from ust.codegen.cuda import launch as gpu_launch
 from ust.codegen.expression import Access, Assignment, Stored, accesses, masked, substitute
-from ust.codegen.kernel.nodes import Buffer, Kernel
+from ust.codegen.kernel.nodes import Kernel
 from ust.codegen.lowering.reduction import ALARM
 from ust.codegen.schedule import ScheduleError
-from ust.codegen.stages import PerTask, Place, Stage
+from ust.codegen.stages import Place, Stage
 from ust.codegen.target import Cpu, Target
 from ust.formats.axes import Dimension
 from ust.formats.dtypes import Array, DType
@@ -29,15 +27,14 @@ from ..formulas import outputs
 from ..gpu_program import GpuProgram
 from ..problem import NO_HINTS, Hints, Problem
 from ..program import SCRATCH, Step
-from ..strategy import Strategy, choose
-from ..threads import is_brief
+from ..strategy import choose
 from .arena import Arena
 from .fusion import Fusion
+from .launching import native_call, relocated
+from .prefetching import fetching_ahead
 from .tiling import Tiler, most_slots, tile_layout
 
 _TEMPORARIES = "temporaries"
-_AHEAD, _GROUP = 512, 4  # entries: how early they are fetched, and how many share a prefetch
-_LONG_ROW = 48  # shorter ones lose as much in their tails
 
 
 class Pipeline:
@@ -86,7 +83,8 @@ class Pipeline:
             for assignment in fusion.assignments
             for access in accesses(assignment.value)
         }
-        for self._now, fusion in enumerate(fusions):
+        for step, fusion in enumerate(fusions):
+            self._now = step
             if fusion.tiles:
                 self._add_tiled(fusion)
                 continue
@@ -140,7 +138,7 @@ class Pipeline:
         problem = self._problem(assignment)
         kind = CpuProgram if isinstance(self.target, Cpu) else GpuProgram
         strategy = choose(problem, self.target)
-        strategy = _fetching_ahead(problem, strategy) if self._cold else strategy
+        strategy = fetching_ahead(problem, strategy) if self._cold else strategy
         packed = {
             access: pack
             for access, pack in strategy.packed.items()
@@ -233,10 +231,8 @@ class Pipeline:
             return access
         if access.operand in self.slots or access.operand not in self.inputs:
             raise ScheduleError(f"only a dense operand can be read as `{access}`")
-        array, name = (
-            self.storages[access.operand].strided,
-            f"{access.operand}_view{len(self._places)}",
-        )
+        array = self.storages[access.operand].strided
+        name = f"{access.operand}_view{len(self._places)}"
         steps = list(zip(access.indices, array.strides))
         strides = [sum(stride for d, stride in steps if d == index) for index in access.free]
         shape = [array.shape[access.indices.index(index)] for index in access.free]
@@ -244,18 +240,16 @@ class Pipeline:
         self._places[name] = self._places[access.operand]
         return Access(name, access.free)
 
+    def _leader(self, access: Access) -> Access:
+        owner, places = self.slots[access.operand]
+        return Access(owner, tuple(access.indices[d] for d in places))
+
     def _problem(self, assignment: Assignment) -> Problem:
         """The operand whose slots the sparse tensors have leads, whether or not it is read."""
         views = {each: self._viewed(each) for each in accesses(assignment.value)}
         assignment = replace(assignment, value=substitute(assignment.value, views))
-        leaders = {
-            each: Access(
-                self.slots[each.operand][0],
-                tuple(each.indices[d] for d in self.slots[each.operand][1]),
-            )
-            for each in assignment.accesses[:-1]
-            if each.operand in self.slots
-        }
+        sparse = (each for each in assignment.accesses[:-1] if each.operand in self.slots)
+        leaders = {each: self._leader(each) for each in sparse}
         if len(set(leaders.values())) > 1:
             raise ScheduleError(f"`{assignment}` has more than one sparse pattern")
         followers = {each: leader for each, leader in leaders.items() if each != leader}
@@ -267,47 +261,6 @@ class Pipeline:
             (self._hints[e.operand] for e in leaders if e.operand in self._hints), NO_HINTS
         )
         return Problem(assignment, dict(self.storages), hints, names)
-
-
-def _fetching_ahead(problem: Problem, strategy: Strategy) -> Strategy:
-    """Among short loops and other loads, a processor's prefetcher loses the stream of entries."""
-    if problem.driver is None:
-        return strategy
-    (*outer, last), format = strategy.schedule.loops, problem.sparse.format
-    level = format.levels[-1]
-    if last.axis != problem.axes[-1] or format.is_coded or level.full or not level.branches:
-        return strategy
-    is_long = problem.segment_length(len(problem.axes) - 1) >= _LONG_ROW
-    if strategy.vector is not None and is_long and last == schedule.Loop(last.axis):
-        last = replace(last, steps=(schedule.Step(_GROUP), *last.steps))
-    last = replace(last, prefetch=_AHEAD) if last.steps[0].size > 1 else last
-    return replace(strategy, schedule=replace(strategy.schedule, loops=(*outer, last)))
-
-
-def relocated(stage: Stage, start: Callable[[str, int], Place]) -> Stage:
-    """`start` says where a named memory is, for elements of so many bytes."""
-
-    def moved(place: PerTask[Place], itemsize: int) -> PerTask[Place]:
-        if isinstance(place, list):
-            return [moved(each, itemsize) for each in place]  # type: ignore[misc]
-        if not isinstance(place.memory, str):
-            return place
-        within, offset = start(place.memory, itemsize)
-        return Place(within, offset + place.offset)
-
-    buffers = (each for each in stage.kernel.parameters if isinstance(each, Buffer))
-    return stage._replace(
-        buffers={x.name: moved(stage.buffers[x.name], x.dtype.itemsize) for x in buffers}
-    )
-
-
-def native_call(
-    stages: Sequence[Stage], inputs: Sequence[str], nbytes: int, work: float
-) -> Callable[..., None]:
-    """A function of `nbytes` of memory and the inputs."""
-    if nbytes > memory.PHYSICAL:
-        raise memory.refusal(nbytes, "the intermediates", "compute a part at a time")
-    return launch.prepare(stages, [SCRATCH, *inputs], is_brief(work))
 
 
 def _check_reads(

@@ -34,7 +34,8 @@ class Compiled:
         can_settle = all(map(_follows_from_sizes, module.graph.nodes))
         self._varying = [n for n, each in enumerate(inputs) if can_settle and _varies(each)]
         self._special: dict[object, GraphModule] = {}
-        self._streak: tuple[object, int] = None, 0
+        self._last_sizes: object = None
+        self._streak = 0
 
     def __call__(self, *inputs: Any) -> Any:
         module = self.latest = self._for(inputs) if self._varying else self.general
@@ -44,8 +45,9 @@ class Compiled:
         varying = (inputs[n] for n in self._varying)
         sizes = tuple((x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in varying)
         if sizes not in self._special:
-            self._streak = _, calls = sizes, 1 + self._streak[1] * (self._streak[0] == sizes)
-            if calls < _HOT or len(self._special) >= _MOST_SIZES:
+            self._streak = self._streak + 1 if sizes == self._last_sizes else 1
+            self._last_sizes = sizes
+            if self._streak < _HOT or len(self._special) >= _MOST_SIZES:
                 return self.general
             self._special[sizes] = self._partitioned(_retraced(self._module, inputs))
         return self._special[sizes]

@@ -54,7 +54,7 @@ def _levels(nodes: list[Node], understood: set[Node], views: set[Node]) -> dict[
     for node in nodes:
         level = max(map(level_of.__getitem__, node.all_input_nodes), default=0)
         if node in understood:
-            level |= node not in views
+            level = level if node in views else level | 1
         elif not _is_constant(node):
             level = max(latest, level, *(runs if node.op == "output" else ()))
             level = latest = level + level % 2

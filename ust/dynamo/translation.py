@@ -24,9 +24,7 @@ _signature = cache(inspect.signature)
 
 def name_of(node: Node) -> str:
     """With the overload's, as in `add.Tensor`."""
-    return str(
-        getattr(node.target, "__name__", node.target) if is_item(node) else node.target
-    ).removeprefix("aten.")
+    return "getitem" if is_item(node) else str(node.target).removeprefix("aten.")
 
 
 def is_item(node: Node) -> bool:
@@ -118,17 +116,7 @@ class Translation:
     def _settled(self, node: Node, made: Any) -> Any:
         record = self.record
         if isinstance(made, Pieces):
-            like, start = node.meta["val"], 0
-            whole = (
-                _in_memory(node)
-                if node in self._results
-                else record.like(made.values[0], like.shape)
-            )
-            for piece in made.values:
-                count = piece.shape[made.axis]
-                record.write(record.sliced(whole, made.axis, start, count), piece)
-                start += count
-            return whole
+            return self._joined(node, made)
         if node in self._results:
             return record.write(_in_memory(node), made)
         if not isinstance(made, Value) or is_view(node):
@@ -136,6 +124,15 @@ class Translation:
         if any(is_sparse_product(user) and user.args[0] is node for user in node.users):
             return record.by_feature(made)
         return record.shared(made) if len(_readers(node)) > 1 else record.bounded(made)
+
+    def _joined(self, node: Node, pieces: Pieces) -> Value:
+        record, shape, start = self.record, node.meta["val"].shape, 0
+        whole = _in_memory(node) if node in self._results else record.like(pieces.values[0], shape)
+        for piece in pieces.values:
+            count = piece.shape[pieces.axis]
+            record.write(record.sliced(whole, pieces.axis, start, count), piece)
+            start += count
+        return whole
 
 
 def _in_memory(node: Node) -> Value:

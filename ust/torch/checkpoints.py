@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ..files.replacement import replacing
-from . import injection, layouts, masks, modules
+from . import arrangement, layouts, masks, optimisers, transactions
 from .layouts import Layout
 
 VERSION = 1
@@ -36,7 +36,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             tensors[name] = tensor.detach().to(
                 "cpu", memory_format=torch.contiguous_format, copy=True
             )
-    for name, layout in injection.layouts_of(model).items():
+    for name, layout in arrangement.layouts_of(model).items():
         header["weights"][name], arrays = layout.flatten()
         tensors |= {
             name + _INDICES + key: torch.from_numpy(each.copy()) for key, each in arrays.items()
@@ -52,12 +52,12 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """
     with torch.inference_mode(False), torch.no_grad():
         state, sparse = _read(Path(path))
-        with modules.transaction(model):
-            replaced = injection.arrange(model, sparse)
+        with transactions.transaction(model):
+            replaced = arrangement.arrange(model, sparse)
             _match_masks(model, state)
             _check_fit(model.state_dict(keep_vars=True), state)
             model.load_state_dict(state)
-    injection.warn_of_optimisers(replaced)
+    optimisers.warn_of_optimisers(replaced)
 
 
 def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Layout]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Hashable, Sequence
 from itertools import cycle
@@ -11,14 +10,12 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from ust.codegen import cache
-from ust.codegen.target import host
 from ust.planner.candidates import Candidate, layer_candidates
-from ust.planner.threads import get_num_threads
 
-from ..timing import take_turn
+from .. import trials
+from ..interop.torch_dense import library_of
 from . import operators
-from .discovery import Contents, Layer, Use
+from .inventory import Contents, Layer, Use
 from .layouts import Layout
 from .uses import Product
 
@@ -31,7 +28,6 @@ _CONTENDER = 1.4  # times the best time on the example, within which other sizes
 _ROUNDS = 3
 _TURN = {"warm_up": 0.001, "timed": 0.002}
 _MOST_LAYERS, _MOST_BYTES = 8, 2**26  # that take turns
-_GPU_CALLS = 8  # between two waits for the device
 _MOST_ELEMENTS = 2**22  # of an input that is timed; a larger batch takes proportionally longer
 
 
@@ -60,17 +56,15 @@ def choose(
 ) -> Choice:
     """For layers of one kind. The answer is remembered on disk."""
     device = layers[0].parameter.device
-    machine: object = host(), get_num_threads(), torch.get_num_threads()
-    if device.type == "cuda":
-        machine = torch.cuda.get_device_name(device)
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    key = repr((kind, forced, machine, autocast, torch.__version__))
+    machine = trials.machine(library_of(layers[0].parameter).device), torch.get_num_threads()
+    key = kind, forced, machine, autocast, torch.__version__
 
-    def measure() -> bytes:
-        with torch.no_grad():
-            return json.dumps(_Race(layers, candidates).decide(forced)).encode()
+    @torch.no_grad()
+    def measure() -> Choice:
+        return _Race(layers, candidates).decide(forced)
 
-    return Choice(*json.loads(cache.fetch("a layer's format", key, measure, compiles=False)))
+    return Choice(*trials.remembered("a layer's format", key, measure)[0])
 
 
 class _Race:
@@ -132,8 +126,12 @@ class _Race:
         for call in calls.values():
             for _ in self.dense:  # the first call binds a program, and may compile
                 call()
-        turns = [{n: self._turn(call) for n, call in calls.items()} for _ in range(_ROUNDS)]
-        return {n: scale * min(turn[n] for turn in turns) for n in entrants}
+        library = library_of(product.x)
+        rounds = [
+            {n: trials.turn(call, library, **_TURN) for n, call in calls.items()}
+            for _ in range(_ROUNDS)
+        ]
+        return {n: scale * min(times[n] for times in rounds) for n in entrants}
 
     def _product(self, use: Use) -> tuple[Product, float]:
         """Operands like the example's, and how many times as many there were."""
@@ -158,15 +156,3 @@ class _Race:
             return lambda: functional.linear(x, next(weights), bias)
         options = window._asdict()
         return lambda: functional.conv2d(x, next(weights), bias, **options)
-
-    def _turn(self, call: Callable[[], object]) -> float:
-        device = self.dense[0].device
-        if device.type != "cuda":
-            return take_turn(call, **_TURN)
-
-        def batch() -> None:
-            for _ in range(_GPU_CALLS):
-                call()
-            torch.cuda.synchronize(device)
-
-        return take_turn(batch, **_TURN) / _GPU_CALLS

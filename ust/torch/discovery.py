@@ -1,12 +1,11 @@
-"""Finding a model's weights, and what it does with them, by watching it run."""
+"""Finding what a model does with its weights, by watching it run."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,140 +13,23 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from . import masks, modules, uses
-from .masks import Mask
-from .uses import Part, Window
+from . import uses
+from .inventory import Layer, Site, Use, evaluating, layers_of
+from .uses import Part
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ASSUMED_TOKENS = 16  # for a linear layer that the example never reaches
 _MODULE_STATE = frozenset(vars(nn.Module()))
 
 
-class Site(NamedTuple):
-    """One module's hold on a weight."""
-
-    path: str
-    module: nn.Module
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.path}.{self.name}".lstrip(".")
-
-
-class Use(NamedTuple):
-    """A product, less the contents of its operands."""
-
-    shape: tuple[int, ...]  # of the input
-    dtype: torch.dtype
-    has_bias: bool
-    part: Part
-    across: bool = False
-    window: Window | None = None
-    channels_last: bool = False
-
-
-@dataclass(eq=False)
-class Layer:
-    """A weight, with every module that it is tied to."""
-
-    parameter: torch.Tensor
-    shape: tuple[int, ...]
-    sites: list[Site] = field(default_factory=list)
-    uses: Counter[Use] = field(default_factory=Counter)
-    obstacle: str | None = None  # why it must stay dense
-
-    @property
-    def flipped(self) -> bool:
-        """Whether outputs run along the weight's last axis, as in GPT-2."""
-        use = next(iter(self.uses))
-        return use.across != use.part.transposed
-
-    @torch.no_grad()
-    def contents(self) -> Contents:
-        found = [_contents(site) for site in self.sites]
-        agree = all(each.kept.equal(found[0].kept) for each in found[1:])
-        obstacle = next(filter(None, (each.obstacle for each in found)), None)
-        return found[0]._replace(
-            masks=[mask for each in found for mask in each.masks],
-            obstacle=obstacle or (None if agree else "it is tied to a weight with another mask"),
-        )
-
-
-class Contents(NamedTuple):
-    dense: torch.Tensor
-    kept: torch.Tensor
-    masks: list[Mask | None]  # at each site
-    obstacle: str | None = None
-
-
-def _contents(site: Site) -> Contents:
-    _, module, name = site
-    if held := modules.held_by(module).get(name):
-        layout, values = held.weight.layout, getattr(module, name + modules.SUFFIX)
-        return Contents(layout.scatter(values), layout.kept().to(values.device), [held.mask])
-    if name in masks.masked_names(module):
-        original, mask, kept = masks.masking(module, name)
-        if kept is not None:
-            return Contents(original * kept, kept, [mask])
-        with _evaluating(module):
-            dense = getattr(module, name).detach()
-        return Contents(dense, dense != 0, [None], "it is computed by more than a mask")
-    dense = getattr(module, name).detach()
-    return Contents(dense, dense != 0, [None])
-
-
-def layers_of(model: nn.Module) -> list[Layer]:
-    """Every matrix or stack of filters among the parameters."""
-    layers: dict[int, Layer] = {}
-    for path, module in model.named_modules():
-        if isinstance(module, parametrize.ParametrizationList):
-            continue
-        for name, parameter in _parameters(module).items():
-            held = modules.held_by(module).get(name)
-            shape = held.weight.layout.shape if held else tuple(parameter.shape)
-            if len(shape) in (2, 4):
-                layer = layers.setdefault(id(parameter), Layer(parameter, shape))
-                layer.sites.append(Site(path, module, name))
-    return list(layers.values())
-
-
-def _parameters(module: nn.Module) -> dict[str, torch.Tensor]:
-    """The parameter behind each weight, by the name that the module's code uses."""
-    found: dict[str, Any] = {
-        name: each for name, each in module._parameters.items() if each is not None
-    }
-    for name in modules.held_by(module):
-        found[name] = found.pop(name + modules.SUFFIX)
-    for name in masks.masked_names(module):
-        if f"{name}_orig" in found:
-            found[name] = found.pop(f"{name}_orig")
-        elif parametrize.is_parametrized(module, name):
-            chain = module.get_submodule(f"parametrizations.{name}")
-            own = sorted(chain.parameters(recurse=False), key=torch.numel)
-            found.update(zip([name], own[-1:]))
-    return found
-
-
 def run(model: nn.Module, inputs: Any) -> None:
     """Call the model on a tuple, a mapping or one input, and leave no trace in it."""
     gpus = {each.device for each in model.parameters() if each.is_cuda}
-    with torch.no_grad(), torch.random.fork_rng(gpus), _evaluating(model):
+    with torch.no_grad(), torch.random.fork_rng(gpus), evaluating(model):
         if isinstance(inputs, Mapping):
             model(**inputs)
         else:
             model(*(inputs if isinstance(inputs, tuple) else (inputs,)))
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        for module in modes:
-            module.training = False
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def discover(model: nn.Module, inputs: Any) -> list[Layer]:
@@ -158,7 +40,7 @@ def discover(model: nn.Module, inputs: Any) -> list[Layer]:
     with ExitStack() as stack, parametrize.cached():
         for layer in layers:
             for _, module, name in layer.sites:
-                with _evaluating(module), torch.no_grad():
+                with evaluating(module), torch.no_grad():
                     watcher.follow(getattr(module, name), layer)
                 if name in vars(module):  # `prune` computes it anew before each call
                     stack.callback(vars(module).__setitem__, name, vars(module)[name])
@@ -257,13 +139,10 @@ class _Watcher(TorchFunctionMode):
         result: Any,
     ) -> None:
         _, layer, part = self.followed[id(tensor)]
-        product, is_first = (
-            uses.product_of(name, arguments, options),
-            arguments and tensor is arguments[0],
-        )
-        parts = (
-            part.viewed(name, *arguments[1:], **options) if is_first and tensor.ndim == 2 else None
-        )
+        product = uses.product_of(name, arguments, options)
+        is_first = bool(arguments) and tensor is arguments[0]
+        may_view = is_first and tensor.ndim == 2
+        parts = part.viewed(name, *arguments[1:], **options) if may_view else None
         if product is not None and product.weight is tensor and not product.x.is_nested:
             x, _, bias, across, window = product
             interleaved = window is not None and x.ndim == 4 and uses.is_channels_last(x)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import sys
-import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -18,15 +16,16 @@ from torch import nn
 from ust.formats.format import TensorFormat, as_format
 from ust.planner.candidates import Candidate
 
-from . import choice, discovery, modules
-from .discovery import Contents, Layer
+from . import choice, discovery
+from .arrangement import MARK, is_sparse, store
+from .inventory import Contents, Layer, layers_of
 from .layouts import Layout
+from .optimisers import warn_of_optimisers
 from .report import LayerReport, Report
-from .weights import Weight, rebind
+from .transactions import settle, transaction
 
 T = TypeVar("T")
 Format: TypeAlias = TensorFormat | str | None
-MARK = "_was_injected"  # on a model, even if every layer stayed dense
 
 
 class _Decision(NamedTuple):
@@ -65,14 +64,14 @@ def _inject(
     layers = discovery.discover(model, inputs)
     decisions = _decide(layers, format, shows)
     reports, replaced = [], []
-    with modules.transaction(model):
+    with transaction(model):
         for layer in _tracked(layers, "Converting", shows):
             decision, contents = decisions[layer], layer.contents()
             layout = decision.candidate and _layout(layer, contents, decision.candidate)
             reports.append(_report(layer, contents, decision, layout))
             if store(layer, layout, contents):
                 replaced.append(weakref.ref(layer.parameter))
-        modules.settle(model)
+        settle(model)
         discovery.run(model, inputs)  # which also binds the programs that the example needs
         vars(model)[MARK] = True
     return Report(reports), replaced
@@ -80,41 +79,14 @@ def _inject(
 
 def eject(model: nn.Module) -> None:
     """Make every sparse weight an ordinary dense parameter again, under its mask if it had one."""
-    layers, replaced = discovery.layers_of(model), []
-    with torch.inference_mode(False), modules.transaction(model):
+    layers, replaced = layers_of(model), []
+    with torch.inference_mode(False), transaction(model):
         while layers:
-            if _is_sparse(layers[-1]) and store(layers[-1], None, layers[-1].contents()):
+            if is_sparse(layers[-1]) and store(layers[-1], None, layers[-1].contents()):
                 replaced.append(weakref.ref(layers[-1].parameter))
             layers.pop()
         vars(model).pop(MARK, None)
     warn_of_optimisers(replaced)
-
-
-def store(layer: Layer, layout: Layout | None, contents: Contents, reuses: bool = False) -> bool:
-    """Keep a weight in a layout, or dense, in all its modules. False if there is nothing to do."""
-    if layout is None and not _is_sparse(layer):
-        return False
-    data = contents.dense if layout is None else layout.gather(contents.dense)
-    parameter: Any = layer.parameter
-    if reuses:
-        rebind(parameter, data)
-    else:
-        parameter = nn.Parameter(data, parameter.requires_grad)
-    weight = layout and Weight(layout)
-    for (_, module, name), mask in zip(layer.sites, contents.masks):
-        if name in modules.held_by(module):
-            modules.remove(module, name, parameter)
-        elif mask:
-            mask.remove(module, name)
-        if weight:
-            modules.install(module, name, modules.Held(weight, mask), parameter)
-        elif mask:
-            mask.apply(module, name, contents.kept)
-    return True
-
-
-def _is_sparse(layer: Layer) -> bool:
-    return any(name in modules.held_by(module) for _, module, name in layer.sites)
 
 
 def _decide(
@@ -140,8 +112,9 @@ def _decide(
             kind = choice.kind_of(layer, contents.kept, found)
             kinds[kind, tuple(found), forced is not None].append(layer)
     for (kind, candidates, is_forced), alike in _tracked(list(kinds.items()), "Measuring", shows):
-        n, *rest = choice.choose(alike, kind, candidates, is_forced)
-        decisions |= dict.fromkeys(alike, _Decision(None if n is None else candidates[n], *rest))  # type: ignore[arg-type]
+        n, reason, before, after = choice.choose(alike, kind, candidates, is_forced)
+        chosen = None if n is None else candidates[n]
+        decisions |= dict.fromkeys(alike, _Decision(chosen, reason, before, after))
     return decisions
 
 
@@ -160,13 +133,9 @@ def _report(
     layer: Layer, contents: Contents, decision: _Decision, layout: Layout | None
 ) -> LayerReport:
     before, itemsize = contents.dense.nbytes, contents.dense.element_size()
+    site = min(layer.sites, key=lambda site: isinstance(site.module, nn.Embedding))
     return LayerReport(
-        str(
-            next(
-                (site for site in layer.sites if not isinstance(site.module, nn.Embedding)),
-                layer.sites[0],
-            )
-        ),
+        str(site),
         layer.shape,
         _sparsity(contents),
         layout.format if layout else None,
@@ -183,44 +152,3 @@ def _tracked(items: Sequence[T], description: str, shows: bool) -> Iterable[T]:
         return items
     # Redrawn between items only, since a thread of its own would disturb the timings.
     return track(items, description, console=Console(stderr=True), auto_refresh=False)
-
-
-def warn_of_optimisers(replaced: Sequence[weakref.ref[torch.Tensor]]) -> None:
-    """One that was made earlier would silently train the old parameters."""
-    living = {id(parameter) for each in replaced if (parameter := each()) is not None}
-    objects = gc.get_objects() if living else ()
-    optimisers = (each for each in objects if issubclass(type(each), torch.optim.Optimizer))
-    groups = (group for each in optimisers for group in getattr(each, "param_groups", ()))
-    if any(id(parameter) in living for group in groups for parameter in group["params"]):
-        warnings.warn(
-            "an optimiser holds weights that the model no longer uses; make a new one from "
-            "`model.parameters()`",
-            stacklevel=3,
-        )
-
-
-def layouts_of(model: nn.Module) -> dict[str, Layout]:
-    """By the first name of each sparse weight."""
-    firsts = (layer.sites[0] for layer in discovery.layers_of(model))
-    held = ((site, modules.held_by(site.module).get(site.name)) for site in firsts)
-    return {str(site): each.weight.layout for site, each in held if each}
-
-
-def arrange(
-    model: nn.Module, layouts: Mapping[str, Layout], reuses: bool = False
-) -> list[weakref.ref[torch.Tensor]]:
-    """Store exactly the named weights in these layouts. What lies outside them is dropped."""
-    layers = {str(layer.sites[0]): layer for layer in discovery.layers_of(model)}
-    for name, layout in layouts.items():
-        if name not in layers or layers[name].shape != layout.shape:
-            raise ValueError(f"the model has no weight `{name}` of shape {layout.shape}")
-    own, replaced = layouts_of(model), []
-    for name in own.keys() | layouts.keys():
-        if name in own and name in layouts and own[name].matches(layouts[name]):
-            continue
-        if obstacle := (contents := layers[name].contents()).obstacle:
-            raise ValueError(f"`{name}` cannot be sparse, since {obstacle}")
-        store(layers[name], layouts.get(name), contents, reuses)
-        replaced.append(weakref.ref(layers[name].parameter))
-    vars(model)[MARK] = True
-    return replaced

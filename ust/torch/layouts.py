@@ -5,19 +5,21 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 
-from ust.formats.dtypes import Array, narrowest_index_type
+from ust.formats.dtypes import Array, DType, narrowest_index_type
 from ust.formats.format import TensorFormat
-from ust.planner import kept
+from ust.formats.storage import Storage
+from ust.planner import kept, memory
 from ust.planner.candidates import Candidate
 from ust.planner.pipelines.layers import OverTokens
 from ust.planner.pipelines.regularity import by_length
-from ust.planner.problem import Hints
+from ust.planner.problem import NO_HINTS, Hints
 
 from .. import state
 from ..creation import asarray
@@ -88,6 +90,12 @@ class Layout:
         if last is None or last[0] != identity:
             last = self._last = identity, self.on(values.device).with_values(values.detach())
         return last[1]
+
+    def described(self, dtype: DType, transposed: bool) -> tuple[Storage, Hints]:
+        """For the planner: a matrix of one part with values of this type, and hints for it."""
+        slots = self.slots._current().storage
+        storage = replace(slots, val=memory.layout(slots.val.shape, dtype, range(slots.val.ndim)))
+        return (storage.transposed((1, 0)), NO_HINTS) if transposed else (storage, self.hints)
 
     def release(self) -> None:
         """Let go of the values last seen, and of the index arrays on other devices."""

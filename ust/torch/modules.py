@@ -7,9 +7,7 @@ parameter `weight_values`, and `weight` is a property. State dicts are as they w
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from copy import copy
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple, Self
 
@@ -198,13 +196,6 @@ def held_by(module: nn.Module) -> dict[str, Held]:
     return vars(module).get("_sparse_weights", {})
 
 
-def sparse_weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """The full name of each sparse weight, its module, and its name there."""
-    for path, module in model.named_modules():
-        for name in list(held_by(module)):
-            yield f"{path}.{name}".lstrip("."), module, name
-
-
 def install(module: nn.Module, name: str, held: Held, values: nn.Parameter) -> None:
     """Put a sparse weight in the place of a plain parameter."""
     _rename(module, name, name + SUFFIX, values)
@@ -236,40 +227,3 @@ def _hold(module: nn.Module, weights: dict[str, Held]) -> None:
     module.__class__ = _subclass(base, frozenset(weights)) if weights else base
     if not weights:
         del vars(module)["_sparse_weights"]
-
-
-def settle(model: nn.Module) -> None:
-    """Stop encoders from nesting their input, which only layers with dense weights accept."""
-    for encoder in model.modules():
-        if isinstance(encoder, nn.TransformerEncoder):
-            state = vars(encoder)
-            nests = state.pop("_nests_when_dense", state.get("use_nested_tensor"))
-            if nests and any(sparse_weights(encoder)):
-                state.update(use_nested_tensor=False, _nests_when_dense=True)
-            elif nests:
-                state.update(use_nested_tensor=True)
-
-
-@contextmanager
-def transaction(model: nn.Module) -> Iterator[None]:
-    """If the body raises, every module gets back its class and attributes."""
-    before = [
-        (module, type(module), dict(vars(module)), _tables(module)) for module in model.modules()
-    ]
-    try:
-        yield
-        settle(model)
-    except BaseException:
-        for module, kind, attributes, tables in before:
-            object.__setattr__(module, "__class__", kind)
-            vars(module).clear()
-            vars(module).update(attributes)
-            for table, contents in tables:
-                table.clear()
-                table.update(contents)
-        raise
-
-
-def _tables(module: nn.Module) -> list[tuple[Any, Any]]:
-    tables = module._parameters, module._buffers, module._modules, module._forward_pre_hooks
-    return [(table, copy(table)) for table in tables]

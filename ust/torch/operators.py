@@ -30,7 +30,7 @@ def linear(
     transposed: bool,
 ) -> torch.Tensor:
     """`x @ matrix.T + bias`, or `x @ matrix + bias` if `transposed`."""
-    is_eager = not torch.compiler.is_compiling()
+    is_eager = not torch.compiler.is_dynamo_compiling()
     if is_eager and (out := layout.repeat(x, values, bias, transposed)) is not None:
         return out
     if _needs_torch(x):
@@ -50,7 +50,7 @@ def conv2d(
     if x.ndim != 4:
         raise RuntimeError(f"a convolution takes 3 or 4 axes, not an input of shape {x.shape}")
     if _needs_torch(x):
-        return functional.conv2d(x, dense(layout, values), bias, *window)
+        return functional.conv2d(x, dense(layout, values), bias, **window._asdict())
     out = convolutions.conv2d(layout, _cast(x, values), _trainable(layout, values), bias, window)
     # As in torch, the result is laid out as the input is.
     return out.contiguous(memory_format=torch.channels_last) if is_channels_last(x) else out

@@ -1,5 +1,9 @@
-"""Moving an optimiser's state along with a weight's entries, when its pattern changes."""
+"""Keeping optimisers right when a weight's pattern changes, or its parameter is replaced."""
 
+import gc
+import warnings
+import weakref
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -35,3 +39,17 @@ def follow(values: torch.Tensor, old: Layout, new: Layout) -> None:
         for name, each in state.items():
             if isinstance(each, torch.Tensor) and each.shape == (old.count,):
                 state[name] = new.gather(old.scatter(each))
+
+
+def warn_of_optimisers(replaced: Sequence[weakref.ref[torch.Tensor]]) -> None:
+    """One that was made earlier would silently train the old parameters."""
+    living = {id(parameter) for each in replaced if (parameter := each()) is not None}
+    objects = gc.get_objects() if living else ()
+    optimisers = (each for each in objects if issubclass(type(each), Optimizer))
+    groups = (group for each in optimisers for group in getattr(each, "param_groups", ()))
+    if any(id(parameter) in living for group in groups for parameter in group["params"]):
+        warnings.warn(
+            "an optimiser holds weights that the model no longer uses; make a new one from "
+            "`model.parameters()`",
+            stacklevel=3,
+        )

@@ -5,7 +5,6 @@ Programs take the address of the values in each call, so they read the parameter
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from functools import cache
 from typing import TypeAlias
 
@@ -13,12 +12,10 @@ import torch
 from torch.nn import functional
 
 from ust.codegen.expression import Access, Apply, Reduce
-from ust.planner import memory
 from ust.planner.formulas.formula import Formula
 from ust.planner.pipelines import layers
 from ust.planner.pipelines.convolutions import Geometry, over_patches
 from ust.planner.pipelines.layers import INPUT, OUTPUT, TOKEN
-from ust.planner.problem import NO_HINTS
 
 from ..evaluation import evaluate
 from ..interop.threads import follow_torch
@@ -48,7 +45,7 @@ def linear(
     key = x.shape, x.dtype, by_feature, values.shape, values.dtype, transposed, _described(bias)
     bound = layout.programs.get(key)
     if bound is None or not (x.is_cpu and values.is_cpu):
-        rows, columns = (layout.rows, layout.columns)[:: -1 if transposed else 1]
+        rows, columns = layout.slots.shape[::-1] if transposed else layout.slots.shape
         _check(layout, x.shape[-1:], x, values, bias, rows, columns)
         shape = *x.shape[:-1], rows
         if not x.is_cpu or len(layout.slots.parts) > 1 or not x.numel():
@@ -204,11 +201,7 @@ def _layer(
     transposed: bool,
 ) -> layers.Layer:
     follow_torch()
-    slots = layout.slots._current().storage
-    val = memory.layout(slots.val.shape, as_dtype(values.dtype), range(slots.val.ndim))
-    weight, hints = replace(slots, val=val), layout.hints
-    if transposed:
-        weight, hints = weight.transposed((1, 0)), NO_HINTS
+    weight, hints = layout.described(as_dtype(values.dtype), transposed)
     bias_type = None if bias is None else as_dtype(bias.dtype)
     return layers.Layer(weight, hints, as_dtype(x.dtype), bias_type)
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from . import discovery, masks, modules
-from .discovery import Layer
+from . import masks, modules
+from .inventory import Layer, layers_of
 
 
 def prune(
@@ -30,7 +30,7 @@ def prune(
     _check(amount, globally, n_of_m, block)
     layers = [
         layer
-        for layer in discovery.layers_of(model)
+        for layer in layers_of(model)
         if all(_is_prunable(module, name) for _, module, name in layer.sites)
         and (where is None or where(layer.sites[0].module))
     ]
@@ -45,14 +45,17 @@ def prune(
                 _keep(layer, _largest_of_each(_magnitudes(layer), *n_of_m))
             return
         assert amount is not None
-        for group in [layers] * bool(layers) if globally else ([layer] for layer in layers):
-            scores = [_block_means(_magnitudes(layer), block) for layer in group]
-            kept = _largest(torch.cat([each.flatten().cpu() for each in scores]), amount)
-            for layer, score, own in zip(
-                group, scores, kept.split_with_sizes([each.numel() for each in scores])
-            ):
-                blocks = own.view(score.shape).to(score.device)
-                _keep(layer, blocks.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1))
+        for group in [layers] if globally and layers else ([layer] for layer in layers):
+            _prune_together(group, amount, block)
+
+
+def _prune_together(layers: list[Layer], amount: float, block: tuple[int, int]) -> None:
+    scores = [_block_means(_magnitudes(layer), block) for layer in layers]
+    kept = _largest(torch.cat([each.flatten().cpu() for each in scores]), amount)
+    shares = kept.split_with_sizes([each.numel() for each in scores])
+    for layer, score, share in zip(layers, scores, shares):
+        blocks = share.view(score.shape).to(score.device)
+        _keep(layer, blocks.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1))
 
 
 def _check(

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import is_grad_enabled
 from torch._C import _len_torch_dispatch_stack
-from torch._C._dynamo import guards
+from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
 from ust.planner.pipelines.layers import Run
@@ -34,9 +34,9 @@ def repeater(
 ) -> Repeat:
     """For calls like the one in which `run` took these operands."""
     operands = (x, values) if bias is None else (x, values, bias)
-    fits = guards.TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    fits = TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     state = bias is None, transposed, is_grad_enabled()
-    allocate = partial(guards._empty_strided_cpu, tuple(out.shape), out.stride(), out.dtype)
+    allocate = partial(_empty_strided_cpu, tuple(out.shape), out.stride(), out.dtype)
 
     def repeat(x: Any, values: Any, bias: Any, transposed: bool) -> torch.Tensor | None:
         if state != (bias is None, transposed, is_grad_enabled()):

@@ -16,6 +16,7 @@ class TracedWeight:
     """Only the weight's values enter the graph, as an ordinary tensor."""
 
     def __init__(self, layout: Layout, stored: torch.Tensor, part: Part) -> None:
+        # To torch, `layout` means something else.
         self.slots, self.stored, self.part = layout, stored, part
         self.dtype, self.device, self.ndim = stored.dtype, stored.device, len(layout.shape)
         self.requires_grad = stored.requires_grad
