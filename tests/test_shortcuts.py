@@ -1,4 +1,4 @@
-"""Operands that are used once: their validation, and the programs that they share."""
+"""The quick ways to a program: operands that are used once, or that look familiar."""
 
 import numpy as np
 import pytest
@@ -95,3 +95,80 @@ def test_tensors_of_one_pattern_keep_their_own_values(format):
     scaled = {n: tensor * n for n in (3, 4, 5)}
     for n, each in [*scaled.items()] * 3:
         assert_same(each @ x, n * dense @ x)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: setattr(m, "indices", m.indices.astype(">i4")),
+        lambda m: setattr(m, "indptr", m.indptr.astype(">i4")),
+        lambda m: setattr(m, "indptr", m.indptr.astype(np.int64)),
+        lambda m: setattr(m, "data", m.data.astype(">f8")),
+        lambda m: setattr(m, "data", np.repeat(m.data, 2)[::2]),
+        lambda m: setattr(m, "data", np.frombuffer(b"0" + m.data.tobytes(), offset=1)),
+        lambda m: setattr(m, "data", np.append(m.data, 7)),
+        lambda m: vars(m).update(data=np.append(m.data, 7), indices=np.tile(m.indices, 2)[:-22]),
+    ],
+    ids=["crd", "pos", "wide", "swapped", "strided", "unaligned", "longer", "spare"],
+)
+def test_unusual_arrays_of_a_familiar_size(change):
+    dense, x = np.zeros((6, 7)), np.arange(7.0)
+    dense.flat[:23] = np.arange(1, 24)
+    matrix = sp.csr_array(dense)
+    for changes in (False, False, True, False):
+        if changes:
+            change(matrix)
+        assert_same(ust.matmul(matrix, x), dense @ x)
+        assert_same(ust.sum(matrix, 1), dense.sum(1))
+
+
+def test_torch_matrices_and_operands_of_a_familiar_size():
+    dense = torch.arange(12.0).view(3, 4).to(torch.complex64) * 1j
+    matrix, x = dense.to_sparse_csr(), torch.arange(8.0).to(torch.complex64) * 2j
+    conjugate = torch.sparse_csr_tensor(
+        matrix.crow_indices(), matrix.col_indices(), dense.flatten()[1:].conj(), matrix.shape
+    )
+    for _ in range(2):
+        for vector in (x[:4], x[::2], x[:4].conj()):
+            assert torch.equal(ust.matmul(matrix, vector), dense @ vector)
+            assert torch.equal(ust.matmul(conjugate, vector), conjugate.to_dense() @ vector)
+    leaf = x[:4].clone().requires_grad_()
+    ust.matmul(matrix, leaf).sum().imag.backward()
+    assert leaf.grad.tolist() == dense.imag.sum(0).tolist()
+
+
+@pytest.mark.parametrize("mode", ["guarded", "interpreted", "eager_threads"])
+def test_conversions_of_one_size_share_their_programs(mode, request):
+    request.getfixturevalue(mode)
+    rng = np.random.default_rng(4)
+    for count in (40, 33, 63, 32, 50):
+        dense = np.zeros((12, 12))
+        dense.flat[rng.choice(rng.integers(64, 144), count, replace=False)] = 1 + np.arange(count)
+        tensor = ust.asarray(dense, "coo")
+        for format in ("csc", "dcsr", "bsr(2, 3)", "csr", "dia", "coo", "ell", "csc"):
+            tensor = tensor.convert(format)
+            assert_same(tensor.to_numpy(), dense)
+
+
+def test_calls_that_look_alike_keep_their_own_meaning():
+    dense = np.array([[0, 2.0, -1], [3, 0, 0]])
+    tensor, same, other = (ust.asarray(each, "csr") for each in (dense, 2 * dense, dense[::-1]))
+    for _ in range(2):
+        for partner in (tensor, same, other):
+            assert_same((tensor - partner).to_numpy(), dense - partner.to_numpy())
+        for limit in (2.5, -0.5, 0.0, 0, 2, True, np.float32(-2), np.nan):
+            assert_same(ust.asarray(tensor > limit).to_numpy(), dense > limit)
+            assert_same(
+                ust.asarray(ust.maximum(tensor, limit)).to_numpy(), np.maximum(dense, limit)
+            )
+    values = torch.ones(3, dtype=torch.float64)
+    learned = tensor.with_values(values)
+    assert not learned.sum().requires_grad
+    values.requires_grad_()
+    assert learned.sum().requires_grad
+
+
+@pytest.mark.parametrize("call", [lambda a: ust.add(a, None), lambda a: a @ "text"])
+def test_what_is_no_array_is_named(call):
+    with pytest.raises(TypeError, match=r"expected an array or a number, not (None|str)"):
+        call(ust.asarray(np.eye(2), "csr"))
