@@ -112,7 +112,7 @@ class _Race:
 
     def _stored(self, contents: Contents, candidate: Candidate) -> tuple[Layout, torch.Tensor]:
         layout = Layout.of(contents.kept, candidate, self.layer.flipped)
-        return layout, layout.gather(contents.dense)
+        return layout, contents.dense.new_ones(layout.count)  # time does not depend on values
 
     def _other_sizes(self) -> dict[int, Use]:
         use = next(iter(self.layer.uses))

@@ -62,11 +62,12 @@ class Weight:
 
     def write(self, values: torch.Tensor, dense: torch.Tensor) -> None:
         """Set the weight. The pattern changes only if something lies outside it."""
-        nonzero = (dense := dense.detach()) != 0
-        if (nonzero.cpu() & ~self.layout.kept()).any():
-            self.adopt(values, nonzero)
+        inside = self.layout.gather(dense := dense.detach())
+        if not dense.is_meta and inside.count_nonzero() < dense.count_nonzero():
+            self.adopt(values, dense != 0)
+            inside = self.layout.gather(dense)
         with torch.no_grad():
-            values.copy_(self.layout.gather(dense))
+            values.copy_(inside)
 
     def part_with(self, values: torch.Tensor) -> None:
         """The weight gets other memory, so what was detached from it keeps these values."""
