@@ -23,7 +23,7 @@ from program_support import (
 )
 
 import ust
-from ust.superoptimizer import Superoptimized
+from ust.superoptimizer import Superoptimized, narrowing
 
 
 @pytest.fixture(autouse=True)
@@ -140,6 +140,22 @@ def test_indices_that_are_written_by_hand_are_checked(layout):
     indices[5] = 10**6
     with pytest.raises(ValueError, match="out of range"):
         fast(given, U, U)
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo"])
+def test_narrow_indices_are_kept_and_values_are_not(format, monkeypatch):
+    monkeypatch.setattr(narrowing, "_LEAST_ENTRIES", 0)
+    S, X = sparse(30, 2**16, 0.001), dense(2**16)
+    tensor = ust.asarray(S.toarray(), format)
+    narrow = narrowing.narrowed(tensor)
+    assert narrow.crd(1).dtype == np.uint16
+    assert narrow._current().shares_pattern(narrowing.narrowed(tensor)._current())
+    fast = ust.superoptimize(lambda S, X: ust.tanh(S @ X), budget=1)
+    for factor in (1, 3):
+        tensor.val[...] *= factor
+        close(fast(tensor, X), np.tanh(factor * (S @ X)))
+    for other in (ust.asarray(S), ust.asarray(sparse(3, 2**16 + 1), copy=True)):
+        assert narrowing.narrowed(other) is other
 
 
 def test_no_argument_is_kept_alive():

@@ -22,6 +22,7 @@ from ..creation import asarray
 from ..interop import library_of
 from ..sums import Sum
 from ..tensor import Tensor
+from .narrowing import narrowed
 
 _CONVERSION = 3.0  # nanoseconds for each entry
 _BYTE = 2e-10  # seconds for each byte of an intermediate
@@ -136,9 +137,11 @@ class Problem:
         }
         for name in self.program.sparse:
             tensor = found[name] if isinstance(found[name], Tensor) else asarray(found[name])
-            found[name] = (
-                tensor.convert(self.formats[name]) if name in self.formats else tensor.parts[0]
-            )
+            if name in self.formats:
+                found[name] = tensor.convert(self.formats[name])
+            else:  # a sparse result takes its operand's format
+                is_shown = any(result.pattern for result in self.program.results)
+                found[name] = tensor.parts[0] if is_shown else narrowed(tensor.parts[0])
         return found
 
     def alternatives(self) -> list["Problem"]:
