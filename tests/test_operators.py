@@ -186,7 +186,7 @@ def test_casts(source, target):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
-@pytest.mark.parametrize("target", ["scalar", "vector", "interpreter"])
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("half", "finite"), [("float16", 0x7C00), ("bfloat16", 0x7F80)])
 def test_a_number_beside_a_tie_rounds_to_the_nearer_half(half, finite, target):
     halves = np.arange(finite, dtype=np.uint16).view(half)

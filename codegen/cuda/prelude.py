@@ -5,6 +5,8 @@ NVRTC comes with no headers, so nothing here needs one.
 
 import re
 
+from ..kernel.operators import DROPPED
+
 _PARTS = {
     "index_t": "typedef long long index_t;",
     "word_t": "typedef unsigned long long word_t;",
@@ -22,6 +24,12 @@ DEVICE index_t as_bits(double x) { return __double_as_longlong(x); }""",
     "from_bits": """
 DEVICE float from_bits(int bits) { return __uint_as_float(bits); }
 DEVICE double from_bits(index_t bits) { return __longlong_as_double(bits); }""",
+    "to_odd": f"""
+// Rounded so that it goes on through a float to the nearest half.
+DEVICE double to_odd(double x) {{
+  index_t bits = as_bits(x), low = {DROPPED}LL;
+  return from_bits((bits | ((bits & low) + low)) & ~low);
+}}""",
     "saturated": """
 template <class R, class T> DEVICE T saturated(R x, T low, T high) {
   return x != x ? T(0) : x <= (R)low ? low : x >= (R)high ? high : (T)x;

@@ -8,9 +8,10 @@ from ust.formats.dtypes import BOOL, FLOAT32, INT64, DType, is_half
 
 from ..functions import PORTABLE, Definition, definition
 from ..kernel.nodes import Cast, Const, Expr, Op
-from ..kernel.operators import CHOICES, OPERATORS, real_type
+from ..kernel.operators import CHOICES, OPERATORS, real_type, rounds_twice
 from ..kernel.text import SYMBOLS
 
+_FLOAT64 = np.dtype(np.float64)
 _TYPES = {
     "bool": "bool",
     "int8": "signed char",
@@ -65,6 +66,8 @@ def cast(value: str, source: DType, dtype: DType) -> str:
         return value
     if is_half(source):
         return cast(f"widen({value})", FLOAT32, dtype)
+    if rounds_twice(source, dtype):
+        value, source = f"to_odd({cast(value, source, _FLOAT64)})", _FLOAT64
     if is_half(dtype):
         return f"to_{type_name(dtype)}({cast(value, source, FLOAT32)})"
     if source.kind == dtype.kind == "c":
