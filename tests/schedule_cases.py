@@ -174,7 +174,7 @@ def _move_steps(rng, lines, at):
 
 def _option(rng, lines, at):
     options = {"partial sums": pick(rng, [2, 3, 4]), "runs": pick(rng, [1, 4, 16])}
-    options |= {"preload": "", "jam": "", "interleave": "", "prefetch": 64}
+    options |= {"preload": "", "jam": "", "interleave": "", "prefetch": 64, "fetch rows": 8}
     options |= {"extent": pick(rng, [3, 16, 19, 21, COLUMNS])}
     word = pick(rng, list(options))
     _toggle(lines, at, word, f"{word} {options[word]}".strip())

@@ -233,6 +233,13 @@ def test_short_timings_stay_in_bounds(kind, format, guarded):
     assert schedules.measure(text).seconds > 0
 
 
+def test_rows_can_be_fetched_ahead(operands, guarded):
+    choices = "arithmetic strict | tasks one | for i | for k | for j: fetch rows 64"
+    with schedules.using(edit(described(*operands), choices)):
+        assert choices_of(schedules.export(ust.matmul, *operands)) == choices.split(" | ")
+        np.testing.assert_array_equal(ust.matmul(*operands), sequential(*operands))
+
+
 def test_a_schedule_serves_its_sizes_or_any(operands):
     A, x = operands
     text = edit(described(A, x), "arithmetic strict | tasks one | for k | for i | for j")

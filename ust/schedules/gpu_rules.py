@@ -25,8 +25,9 @@ def gpu_faults(problem: Problem, schedule: Schedule, terms: Sequence[Axis]) -> I
         return
     yield from _groups(problem, schedule)
     for depth, loop in enumerate(schedule.loops):
-        if loop.prefetch or loop.preloads or loop.lookahead > 1:
-            yield Fault("legality", "a GPU has no `prefetch` or `preload`, and `runs 1`", depth)
+        if loop.prefetch or loop.anticipates or loop.preloads or loop.lookahead > 1:
+            reason = "a GPU has no `prefetch`, `fetch rows` or `preload`, and `runs 1`"
+            yield Fault("legality", reason, depth)
         if loop.spread and (why := _unspreadable(problem, schedule, depth)):
             yield Fault("legality", why, depth)
         if loop.spread and loop.axis in terms and not schedule.atomic:

@@ -23,7 +23,13 @@ from .writing import COPY_FLAGS, LOOP_COUNTS, LOOP_FLAGS, VERSION
 MAX_TEXT, MAX_LINE, MAX_NESTS = 2**18, 2**14, 256  # characters, characters, nests
 MAX_OPERANDS, MAX_INDICES, MAX_LOOPS, MAX_STEPS = 32, 12, 16, 8
 MAX_COPIES, MAX_LANES, MAX_GPU_LANES = 32, 64, 1024
-_MOST = {"partial_sums": 16, "lookahead": 64, "prefetch": 2**16, "extent": 1024}
+_MOST = {
+    "partial_sums": 16,
+    "lookahead": 64,
+    "prefetch": 2**16,
+    "extent": 1024,
+    "anticipates": 1024,
+}
 _DESCRIBING = "in", "operand", "sizes"
 _CHOOSING = "serves", "arithmetic", "tasks", "group", "copy", "stage", "contiguous", "for"
 _LINES = _DESCRIBING + _CHOOSING

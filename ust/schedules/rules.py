@@ -165,6 +165,8 @@ class _Rules:
             yield "`jam` is for the copies of a loop over stored positions"
         if loop.prefetch and not (is_last if problem.driver else isinstance(loop.axis, Dimension)):
             yield "`prefetch` is for a stored last level, or for an index of a dense nest"
+        if loop.anticipates and not problem.driver:
+            yield "`fetch rows` is for a nest with a sparse operand"
         if loop.extent:
             whole = loop.axis in problem.free and loop.axis in problem.summed
             if not whole or loop.axis == self.choices.split.axis:

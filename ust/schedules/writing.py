@@ -20,6 +20,7 @@ LOOP_COUNTS = {
     "partial_sums": "partial sums",
     "lookahead": "runs",
     "prefetch": "prefetch",
+    "anticipates": "fetch rows",
     "extent": "extent",
 }
 COPY_FLAGS = {"private": "for each thread", "optional": "unless aligned"}
