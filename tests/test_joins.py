@@ -9,7 +9,7 @@ from support import assert_same, assert_stores, random_values
 
 import ust
 from ust.planner import kept, memory
-from ust.planner.formulas import appenders, cpu_appenders
+from ust.planner.formulas import appenders, cpu_appenders, joins
 
 N = 300_000  # a plan that takes N * N steps would not finish
 
@@ -75,11 +75,16 @@ def test_work_follows_the_entries_when_the_extents_are_huge(format):
     assert ust.einsum("ij,ik->", a, a) == 21
 
 
-@pytest.mark.parametrize("columns", [60, 5_000, 270_000])
-def test_each_number_of_tiers_lists_columns_in_order(columns):
+@pytest.mark.parametrize("columns", [60, 4_096, 4_097, 270_000])
+@pytest.mark.parametrize("terms_per_word", [0.1, 100, 1e9])
+def test_each_number_of_tiers_lists_columns_in_order(columns, terms_per_word, monkeypatch, request):
+    monkeypatch.setattr(joins, "_TERMS_PER_WORD", terms_per_word)
+    request.addfinalizer(kept.forget)
+    kept.forget()
     rng = np.random.default_rng(columns)
-    a = scipy.sparse.random_array((600, 50), density=0.6, format="csr", rng=rng)
+    a = scipy.sparse.random_array((60, 50), density=0.6, format="csr", rng=rng)
     places = rng.integers(50, size=4000), rng.choice(rng.integers(columns, size=900), 4000)
+    places[1][0] = columns - 1
     b = scipy.sparse.csr_array((np.ones(4000), places), (50, columns))
     assert "marks" in str(ust.plan(ust.matmul, a, b))
     result, expected = (ust.asarray(a) @ ust.asarray(b)).to_scipy(), (a @ b).sorted_indices()
@@ -169,3 +174,18 @@ def test_rows_of_every_length_are_merged(format, dtype, columns, longest):
         found.eliminate_zeros()
         for name in ("indptr", "indices", "data"):
             np.testing.assert_allclose(getattr(found, name), getattr(expected, name))
+
+
+@pytest.mark.parametrize("format", ["csr", "coo", "dcsr"])
+def test_a_mask_meets_rows_that_are_far_longer_or_lie_beside_it(format):
+    rng, side = np.random.default_rng(1), 150
+    band = abs(np.subtract.outer(*[np.arange(side)] * 2)) < 9
+    mask, a = (random_values(rng, band.shape, "float64", share) * band for share in (0.9, 0.3))
+    mask[::3] *= rng.random((side // 3, side)) < 0.15
+    a[::50] = random_values(rng, (3, side), "float64", 0.9)
+    a[:, 20] = 1
+    operands = [ust.asarray(each, format) for each in (mask, a, a)]
+    assert "a search of" in str(ust.plan(ust.einsum, "ij,ik,kj->ij", *operands))
+    result = ust.einsum("ij,ik,kj->ij", *operands)
+    assert_stores(result, mask * (a @ a))
+    assert result.nse == np.count_nonzero(mask * (abs(a) @ abs(a)))

@@ -4,14 +4,15 @@ A complex vector interleaves real and imaginary parts, as memory does. A half is
 """
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ust.formats.dtypes import BOOL, FLOAT32, INT64, DType, is_bfloat16, is_half
+from ust.formats.dtypes import BOOL, FLOAT32, DType, is_bfloat16, is_half
 
-from ..kernel.nodes import Type
+from ..kernel.nodes import INDEX, Type, Var
 from ..kernel.operators import COMPARISONS, DROPPED, OPERATORS, real_type, rounds_twice
 
 UINT8, UINT32, FLOAT64 = map(np.dtype, ("uint8", "uint32", "float64"))
@@ -80,6 +81,7 @@ class Instructions:
     """The body of one function."""
 
     def __init__(self) -> None:
+        self.allocations: list[str] = []
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
 
@@ -90,6 +92,26 @@ class Instructions:
         name = f"%{self.fresh()}"
         self.lines.append(f"  {name} = {instruction}")
         return name
+
+    @contextmanager
+    def branch(self, hint: str, test: Callable[[], Value], repeats: bool) -> Iterator[None]:
+        label = self.fresh(hint)
+        self.lines += [f"  br label %{label}", f"{label}:"]
+        taken = test()
+        self.lines += [f"  br {taken}, label %{label}.body, label %{label}.end", f"{label}.body:"]
+        yield
+        self.lines += [f"  br label %{label}{'' if repeats else '.end'}", f"{label}.end:"]
+
+    def allocate(self, variable: Var, initial: Value) -> None:
+        self.allocations.append(f"  %{variable.name} = alloca {type_name(variable.type)}")
+        self.write(variable, initial)
+
+    def read(self, variable: Var) -> Value:
+        loaded = self.emit(f"load {type_name(variable.type)}, ptr %{variable.name}")
+        return Value(variable.type, loaded)
+
+    def write(self, variable: Var, value: Value) -> None:
+        self.lines.append(f"  store {value}, ptr %{variable.name}")
 
     def call(self, returns: str, function: str, *arguments: object) -> str:
         types = (str(argument).rpartition(" ")[0] for argument in arguments)
@@ -147,18 +169,16 @@ class Instructions:
         if vector.type.dtype.kind != "f" or is_half(vector.type.dtype) or lanes % width:
             return self.pick(vector, [number] * lanes)
         # The fence keeps LLVM from turning the two steps back into a load for each lane.
-        repeated = self.intrinsic(
-            "arithmetic.fence", self.pick(vector, (n % width for n in range(lanes)))
-        )
+        repeated = self.pick(vector, (n % width for n in range(lanes)))
+        repeated = self.intrinsic("arithmetic.fence", repeated)
         return self.pick(repeated, (n - n % width + number for n in range(lanes)))
 
     def lanes_below(self, count: Value, lanes: int) -> Value:
         """A mask, compared in 32 bits so that it takes one register."""
         least, most = literal(count.type, [0]), literal(count.type, [lanes])
         limit = self.cast(self.apply("min", self.apply("max", count, least), most), UINT32)
-        return self.binary(
-            "icmp slt", literal(Type(UINT32, lanes), range(lanes)), self.pick(limit, [0] * lanes)
-        )
+        numbers = literal(Type(UINT32, lanes), range(lanes))
+        return self.binary("icmp slt", numbers, self.pick(limit, [0] * lanes))
 
     def for_parts(self, mask: Value, type: Type) -> Value:
         """A value for each lane of `type`, repeated for both parts if that is complex."""
@@ -183,9 +203,8 @@ class Instructions:
             case _ if operator in _INTRINSICS:
                 return self.intrinsic(_INTRINSICS[operator], *operands)
             case _ if operator in COMPARISONS and kind == "f":
-                return self.binary(
-                    f"fcmp {'u' if operator == 'ne' else 'o'}{operator}", left, right
-                )
+                on_nan = "u" if operator == "ne" else "o"
+                return self.binary(f"fcmp {on_nan}{operator}", left, right)
             case _ if operator in COMPARISONS:
                 return self.binary(f"icmp {sign * (operator[0] == 'l')}{operator}", left, right)
             case "and" | "or" | "xor" | "shl":
@@ -210,17 +229,15 @@ class Instructions:
             case "div":
                 return self._floor_quotient(left, right)
             case "mod":
-                return self.binary(
-                    "sub", left, self.binary("mul", self._floor_quotient(left, right), right)
-                )
+                multiple = self.binary("mul", self._floor_quotient(left, right), right)
+                return self.binary("sub", left, multiple)
         raise TypeError(f"a CPU has no {operator} of {left.type.dtype}")
 
     def call_each_lane(self, function: str, returns: Type, *arguments: Value) -> Value:
         def in_lane(n: int) -> Value:
             scalars = (self.pick(each, [n]) if returns.lanes > 1 else each for each in arguments)
-            return Value(
-                Type(returns.dtype), self.call(element_name(returns.dtype), function, *scalars)
-            )
+            result = self.call(element_name(returns.dtype), function, *scalars)
+            return Value(Type(returns.dtype), result)
 
         return self.joined(list(map(in_lane, range(returns.lanes))))
 
@@ -234,21 +251,16 @@ class Instructions:
         if divisor.name.isdigit() and int(divisor.name).bit_count() == 1:
             return self.binary("ashr", left, int(divisor.name).bit_length() - 1)
         sign = self.binary("ashr", left, 63)
-        return self.binary(
-            "xor", self.binary("udiv", self.binary("xor", left, sign), divisor), sign
-        )
+        quotient = self.binary("udiv", self.binary("xor", left, sign), divisor)
+        return self.binary("xor", quotient, sign)
 
     def _complex_product(self, left: Value, right: Value) -> Value:
         type = parts(left.type)
         a, b, every = left.viewed(type), right.viewed(type), range(type.lanes)
         straight = self.binary("fmul", self.pick(a, (n & ~1 for n in every)), b)
-        crossed = self.binary(
-            "fmul", self.pick(a, (n | 1 for n in every)), self.pick(b, (n ^ 1 for n in every))
-        )
-        real, imaginary = (
-            self.binary("fsub", straight, crossed),
-            self.binary("fadd", straight, crossed),
-        )
+        swapped = self.pick(b, (n ^ 1 for n in every))
+        crossed = self.binary("fmul", self.pick(a, (n | 1 for n in every)), swapped)
+        real, imaginary = (self.binary(opcode, straight, crossed) for opcode in ("fsub", "fadd"))
         return self.pick(real, (n + n % 2 * type.lanes for n in every), imaginary).viewed(left.type)
 
     def lane_sum(self, value: Value) -> Value:
@@ -281,9 +293,7 @@ class Instructions:
     def lane_bits(self, mask: Value) -> Value:
         bits = f"i{mask.type.lanes}"
         word = self.emit(f"bitcast {mask} to {bits}")
-        return Value(
-            Type(INT64), word if bits == "i64" else self.emit(f"zext {bits} {word} to i64")
-        )
+        return Value(INDEX, word if bits == "i64" else self.emit(f"zext {bits} {word} to i64"))
 
     def any_lane(self, mask: Value) -> Value:
         """Whether a lane is on, which is taken to be unlikely."""
@@ -316,9 +326,8 @@ class Instructions:
         if source.kind == "f" and dtype.kind in "iu":
             return self._saturated(value, dtype)
         if source.kind == "f":
-            return self.convert(
-                "fpext" if dtype.itemsize > source.itemsize else "fptrunc", value, dtype
-            )
+            opcode = "fpext" if dtype.itemsize > source.itemsize else "fptrunc"
+            return self.convert(opcode, value, dtype)
         if dtype.kind == "f":
             return self.convert("sitofp" if source.kind == "i" else "uitofp", value, dtype)
         if element_name(source) == element_name(dtype):
@@ -329,10 +338,8 @@ class Instructions:
 
     def _saturated(self, value: Value, dtype: DType) -> Value:
         """LLVM's own saturating conversion takes a vector apart."""
-        limits, whole = (
-            np.iinfo(dtype),
-            self.convert(f"fpto{'s' if dtype.kind == 'i' else 'u'}i", value, dtype),
-        )
+        limits = np.iinfo(dtype)
+        whole = self.convert("fptosi" if dtype.kind == "i" else "fptoui", value, dtype)
         for test, bound, end in (
             ("ole", limits.min, limits.min),
             ("oge", limits.max + 1, limits.max),
@@ -350,16 +357,11 @@ class Instructions:
 
     def _from_half(self, value: Value) -> Value:
         if is_bfloat16(value.type.dtype):
-            return self.convert(
-                "bitcast", self.binary("shl", self.convert("zext", value, UINT32), 16), FLOAT32
-            )
+            bits = self.binary("shl", self.convert("zext", value, UINT32), 16)
+            return self.convert("bitcast", bits, FLOAT32)
         half, wide = vector_of("half", value.type.lanes), Type(FLOAT32, value.type.lanes)
-        return Value(
-            wide,
-            self.emit(
-                f"fpext {half} {self.emit(f'bitcast {value} to {half}')} to {type_name(wide)}"
-            ),
-        )
+        number = self.emit(f"bitcast {value} to {half}")
+        return Value(wide, self.emit(f"fpext {half} {number} to {type_name(wide)}"))
 
     def _to_half(self, value: Value, dtype: DType) -> Value:
         narrow = Type(dtype, value.type.lanes)
@@ -370,7 +372,6 @@ class Instructions:
         # To nearest, ties to even; a NaN's bits could round to infinity.
         bits = self.convert("bitcast", value, UINT32)
         bias = self.binary("add", self.binary("and", self.binary("lshr", bits, 16), 1), 0x7FFF)
-        upper = self.convert(
-            "trunc", self.binary("lshr", self.binary("add", bits, bias), 16), dtype
-        )
+        rounded_bits = self.binary("lshr", self.binary("add", bits, bias), 16)
+        upper = self.convert("trunc", rounded_bits, dtype)
         return self.select(self.binary("fcmp uno", value, value), literal(narrow, [np.nan]), upper)

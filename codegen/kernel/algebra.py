@@ -122,9 +122,13 @@ def lane_bits(mask: Expr) -> Expr:
     return LaneBits(mask, type=Type(INT64)) if mask.type.lanes > 1 else cast(mask, INT64)
 
 
+def bit(word: Expr, number: Expr) -> Expr:
+    return (word >> number & 1).differs(0)
+
+
 def first_lanes(count: Expr, lanes: int) -> Expr:
     """A mask made from bits, which suits mask registers. `count` is from 0 to `lanes`."""
-    return (((1 << count) - 1) >> ramp(ZERO, lanes) & 1).differs(0)
+    return bit((1 << count) - 1, ramp(ZERO, lanes))
 
 
 def load(buffer: Buffer, index: Expr, mask: Expr = TRUE) -> Expr:

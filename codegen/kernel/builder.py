@@ -11,6 +11,7 @@ from ust.formats.dtypes import BOOL, INT64
 from .algebra import (
     access_mask,
     apply,
+    bit,
     broadcast,
     cast,
     constant,
@@ -90,13 +91,10 @@ class KernelBuilder:
 
     # What levels compute with, besides operators
 
-    select = staticmethod(select)
+    select, bit = staticmethod(select), staticmethod(bit)
 
     def index(self, value: Expr) -> Expr:
         return cast(value, INT64)
-
-    def bit(self, word: Expr, number: Expr) -> Expr:
-        return (word >> number & 1).differs(0)
 
     def lowest_bit(self, word: Expr) -> Expr:
         return apply("lowest_bit", word)
@@ -108,9 +106,8 @@ class KernelBuilder:
         return self.let("sums", LaneScan(value, type=value.type)) if value.type.lanes > 1 else value
 
     def packed(self, first: Expr, mask: Expr) -> Expr:
-        return (
-            Packed(first, mask, type=Type(INT64, mask.type.lanes)) if mask.type.lanes > 1 else first
-        )
+        lanes = mask.type.lanes
+        return Packed(first, mask, type=Type(INT64, lanes)) if lanes > 1 else first
 
     def call(self, function: str, *arguments: Any) -> Expr:
         """Call a function from and to 64-bit integers, now."""
@@ -195,10 +192,8 @@ def _without_unused(block: Block, used: set[str]) -> Block:
             continue
         head = statement
         if isinstance(statement, For | While | If):
-            head, statement = (
-                replace(statement, body=()),
-                replace(statement, body=_without_unused(statement.body, used)),
-            )
+            head = replace(statement, body=())
+            statement = replace(statement, body=_without_unused(statement.body, used))
         used.update(node.name for node in descendants(head) if isinstance(node, Var))
         kept.append(statement)
     return tuple(reversed(kept))

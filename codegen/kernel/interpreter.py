@@ -86,10 +86,11 @@ class _Machine:
     def matrix(self, tile: Tile, height: int, width: int) -> Array:
         rows, columns = np.indices((height, width))
         inside = (rows < self.evaluate(tile.rows)) & (columns < self.evaluate(tile.columns))
-        offsets = rows * self.evaluate(tile.row_stride) + columns * self.evaluate(
-            tile.column_stride
+        corner, down, across = map(
+            self.evaluate, (tile.corner, tile.row_stride, tile.column_stride)
         )
-        memory, places = self.checked(tile.buffer, (self.evaluate(tile.corner) + offsets)[inside])
+        indices = corner + rows * down + columns * across
+        memory, places = self.checked(tile.buffer, indices[inside])
         matrix = np.zeros((height, width), tile.buffer.dtype)
         matrix[inside] = memory[places]
         return matrix
@@ -113,9 +114,8 @@ class _Machine:
             case Broadcast(value):
                 return self.evaluate(value)
             case Ramp(base, stride):
-                return self.evaluate(base) + np.arange(expression.type.lanes) * self.evaluate(
-                    stride
-                )
+                numbers = np.arange(expression.type.lanes)
+                return self.evaluate(base) + numbers * self.evaluate(stride)
             case Lane(value, number):
                 return self.evaluate(value)[number]
             case Shuffle(first, second, picks):

@@ -1,5 +1,5 @@
 """An assignment, its formats and its schedule, to kernel IR.
 
-`loops` and `merging` visit entries. `reduction` turns the visits into a dense result; `assembly`,
-`workspace` and `buckets` turn them into a sparse one.
+`loops`, `merging` and `zipping` visit entries. `reduction` turns the visits into a result with
+known slots, and `appending` into a new pattern. `assembly` and `buckets` convert between formats.
 """

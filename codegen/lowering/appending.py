@@ -7,7 +7,6 @@ count, and a second pass for the tasks that ran out of room.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ from ..kernel.nodes import THREAD, TRUE, Buffer, Expr, Kernel
 from ..schedule import Loop, Schedule
 from .gathering import Gatherer
 from .loops import Nest
-from .operands import Operand, Typing, operands_of, window_names
+from .operands import Operand, Typing, operands_of
 from .points import Point
 from .sums import reduce_over
 from .values import Values
@@ -80,7 +79,7 @@ class _Appender:
 
     def joining(self, expression: Expression) -> Nest:
         nest = Nest.joining(self.builder, self.schedule, self.operands, expression)
-        nest.computed.update(zip(window_names(self.schedule.loops[0].axis), self.window))
+        nest.confine(self.schedule.loops[0].axis, *self.window)
         return nest
 
     def emit(self) -> None:
@@ -126,7 +125,7 @@ class _Appender:
                     self.append(self.nest.at(points[0], totals))
 
     def append(self, values: Values, fits: Expr | None = None) -> None:
-        """Store an entry whether or not it is present, and step past it only if it is."""
+        """One entry is stored even if it is absent, but then not stepped past. Lanes are packed."""
         present = self.nest.may_hold(values.point, values.totals)
         if self.appending.prunes:
             present = values.present(self.assignment.value)
@@ -154,9 +153,7 @@ class _Appender:
             position = builder.let("position", self.cursor)
             with builder.when(position < self.limit):
                 self._place(self.nest.at(point), position, TRUE)
-                block = math.prod(
-                    output.bounds(k)[1] for k in range(output.format.tail, len(output.axes))
-                )
+                block = output.block
                 for offset in builder.count("offset", 0, block if output.overhanging else 0):
                     builder.store(output.val, position * block + offset, 0)
                 for inner in self.nest.walk(loops, [point], skips=False):

@@ -44,12 +44,8 @@ def lower_assembly(stream: Stream, type: StorageType, workspace_depth: int, fill
                 position = appender.place(coordinates, kept)
                 if fills:
                     index = builder.let("slot", output.value_index(position, coordinates))
-                    builder.store(
-                        output.val,
-                        index,
-                        load(output.val, index) + value if stream.repeats else value,
-                        kept,
-                    )
+                    total = load(output.val, index) + value if stream.repeats else value
+                    builder.store(output.val, index, total, kept)
     appender.report()
     return builder.finish("assemble" if fills else "count")
 

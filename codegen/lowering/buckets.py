@@ -81,8 +81,7 @@ def lower_scatter(buckets: Buckets, type: StorageType) -> Kernel:
     for entry in buckets.stream.entries(builder):
         position = buckets.take(builder, entry)
         for k in output.format.run(output.format.tail - 1):
-            output.format.levels[k].append(
-                output.view(k, {}, entry.kept), position, output.axes[k].at(entry.coordinates)
-            )
+            view, coordinate = output.view(k, {}, entry.kept), output.axes[k].at(entry.coordinates)
+            output.format.levels[k].append(view, position, coordinate)
         builder.store(output.val, position, entry.value, entry.kept)
     return builder.finish("scatter")

@@ -5,11 +5,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from ust.formats.dtypes import INT64, DType
+from ust.formats.dtypes import BOOL, INT64, DType
 from ust.formats.levels import Children, Coded
 from ust.formats.storage import StorageType
 
-from ..expression import Access
 from ..kernel.algebra import constant, load, select
 from ..kernel.builder import KernelBuilder, parameter
 from ..kernel.nodes import ONE, Buffer, Expr, Kernel
@@ -17,12 +16,6 @@ from .operands import Operand
 
 PLAIN, CODED = "plain", "coded"  # the tensor with the level compressed, and with it coded
 OUT_OF_RANGE, UNORDERED, REPEATED = 4, 2, 1  # the worst fault among a parent's coordinates
-
-
-def _operand(
-    builder: KernelBuilder, name: str, type: StorageType, writable: bool = False
-) -> Operand:
-    return Operand(builder, Access(name, type.format.dimensions), type, writable)
 
 
 def _parents(builder: KernelBuilder) -> Iterator[Expr]:
@@ -38,7 +31,7 @@ def _children(plain: Operand, k: int, parent: Expr) -> Children:
 @lru_cache(maxsize=1024)
 def lower_sizes(plain: StorageType, k: int, level: Coded) -> Kernel:
     builder = KernelBuilder()
-    source = _operand(builder, PLAIN, plain)
+    source = Operand.whole(builder, PLAIN, plain)
     for parent in _parents(builder):
         size = level.size(builder, source.view(k, {}), _children(source, k, parent))
         builder.store(Buffer("sizes", INT64, writable=True), parent, size)
@@ -52,21 +45,17 @@ def lower_encoding(
     """Each child has an item, or a `block` of them, which moves with it."""
     builder, level = KernelBuilder(), coded.format.levels[k]
     assert isinstance(level, Coded)
-    source, view = (
-        _operand(builder, PLAIN, plain),
-        _operand(builder, CODED, coded, True).view(k, {}),
-    )
+    source = Operand.whole(builder, PLAIN, plain)
+    view = Operand.whole(builder, CODED, coded, writable=True).view(k, {})
     before, after = Buffer("items", items), Buffer("moved", items, writable=True)
     block = parameter("block") if blocks else ONE
     for parent in _parents(builder):
         start = builder.let("start", builder.index(load(Buffer("starts", starts), parent)))
-        for child, position in level.encode(
-            builder, view, parent, start, _children(source, k, parent)
-        ):
+        children = _children(source, k, parent)
+        for child, position in level.encode(builder, view, parent, start, children):
             for offset in builder.count("offset", 0, block):
-                builder.store(
-                    after, position * block + offset, load(before, child * block + offset)
-                )
+                item = load(before, child * block + offset)
+                builder.store(after, position * block + offset, item)
     return builder.finish("encode")
 
 
@@ -74,16 +63,14 @@ def lower_encoding(
 def lower_inspection(coded: StorageType, k: int) -> Kernel:
     builder, level = KernelBuilder(), coded.format.levels[k]
     assert isinstance(level, Coded)
-    view = _operand(builder, CODED, coded).view(k, {})
+    view = Operand.whole(builder, CODED, coded).view(k, {})
     for parent in _parents(builder):
-        fault, previous = (
-            builder.variable("fault", 0),
-            builder.variable("previous", view.origin - 1),
-        )
+        fault = builder.variable("fault", 0)
+        previous = builder.variable("previous", view.origin - 1)
         cursor = level.cursor(builder, view, parent, 1)
         for counter in builder.count("counter", cursor.start, cursor.stop):
             slot = cursor.visit(view, counter)
-            with builder.when(constant(slot.valid, np.dtype(bool))):
+            with builder.when(constant(slot.valid, BOOL)):
                 at = builder.let("at", slot.coordinate)
                 order = select(at < previous, UNORDERED, select(at.equals(previous), REPEATED, 0))
                 inside = (view.origin <= at) & (at < view.origin + view.size)

@@ -11,7 +11,6 @@ from ust.formats.dtypes import BOOL, FLOAT32, DType
 from ust.formats.levels import Coded
 from ust.formats.storage import StorageType
 
-from ..expression import Access
 from ..kernel.algebra import cast, load, ramp, select, zero
 from ..kernel.builder import KernelBuilder, parameter
 from ..kernel.check import check
@@ -25,10 +24,7 @@ _FLAG = Buffer("flag", BOOL, writable=True)
 def lower_expansion(type: StorageType, size: int) -> Kernel:
     """Write `size` elements of `dense` for each parent of A's last level, and lower the flag."""
     builder, k, dtype = KernelBuilder(), len(type.format.levels) - 1, type.val.dtype
-    source, level = (
-        Operand(builder, Access("A", type.format.dimensions), type),
-        type.format.levels[k],
-    )
+    source, level = Operand.whole(builder, "A", type), type.format.levels[k]
     assert isinstance(level, Coded)
     view = source.view(k, {})
     for parent in builder.count("parent", 0, view.parents, spread=1):

@@ -15,6 +15,8 @@ from .merging import Segment, coordinate_at
 from .operands import Coordinates, Operand
 from .points import Point, Span
 
+TABLE_ENTRY = np.dtype(np.uint32)
+
 
 def looked_up(point: Point, operand: Operand, tables: Collection[tuple[str, int]]) -> Point:
     """The point with the operand's place in every level that its coordinates decide."""
@@ -60,9 +62,6 @@ def search(builder: KernelBuilder, segment: Segment, outer: Coordinates, coordin
     return Span(start, builder.let("present", cast(there.equals(coordinate), INT64)))
 
 
-TABLE_ENTRY = np.dtype(np.uint32)
-
-
 def table_name(operand: str, k: int) -> str:
     return f"{operand}_table{k}"
 
@@ -84,9 +83,8 @@ class Table:
             self.builder.store(self.buffer, place, position + 1)
 
     def find(self, segment: Segment, coordinate: Expr, mask: Expr) -> Span:
-        end = self.builder.let(
-            "end", cast(load(self.buffer, self.origin + coordinate, mask), INT64)
-        )
+        stored = load(self.buffer, self.origin + coordinate, mask)
+        end = self.builder.let("end", cast(stored, INT64))
         present = self.builder.let("present", (segment.start < end) & (end <= segment.stop))
         start = self.builder.let("position", select(present, end - 1, 0))
         return Span(start, self.builder.let("present", cast(present, INT64)))

@@ -66,12 +66,11 @@ def lower_tiled(tiled: Tiled) -> Kernel:
 
 def _confine(nest: Nest, windows: dict[Axis, tuple[Expr, Expr]]) -> None:
     for axis, window in windows.items():
-        nest.computed.update(zip(window_names(axis), window))
+        nest.confine(axis, *window)
     for axis in (loop.axis for loop in nest.schedule.loops):
         if isinstance(axis, Quotient) and axis.whole in windows:
             start, stop = windows[axis.whole]
-            blocks = start // axis.divisor, (stop + axis.divisor - 1) // axis.divisor
-            nest.computed.update(zip(window_names(axis), blocks))
+            nest.confine(axis, start // axis.divisor, (stop + axis.divisor - 1) // axis.divisor)
 
 
 def _corner(nest: Nest, operand: Operand, windows: dict[Axis, tuple[Expr, Expr]]) -> Expr:
@@ -80,7 +79,6 @@ def _corner(nest: Nest, operand: Operand, windows: dict[Axis, tuple[Expr, Expr]]
     position: Expr = ZERO
     if operand.format.is_sparse and operand.axes[0] in windows:
         assert nest.driver is not None
-        position = windows[operand.axes[0]][0]
-        for k in range(1, operand.format.tail):
-            position = operand.format.levels[k].first(nest.driver.view(k, {}), position)
+        root, _ = windows[operand.axes[0]]
+        position = nest.driver.descend(root, range(1, operand.format.tail), {})
     return operand.value_index(position, dict(corner.items()))

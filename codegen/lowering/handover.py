@@ -1,15 +1,13 @@
 """Around the kernel that appends: setting up a thread's memory, and collecting what tasks wrote."""
 
-import math
 from functools import lru_cache
 
 from ust.formats.dtypes import DType
 from ust.formats.storage import StorageType
 
-from ..expression import Access
 from ..kernel.algebra import constant, load, ramp
 from ..kernel.builder import KernelBuilder, parameter
-from ..kernel.nodes import ONE, ZERO, Buffer, Expr, Kernel
+from ..kernel.nodes import ZERO, Buffer, Expr, Kernel
 from .appending import LOG, LOG_WORDS, TASK, WINDOWS
 from .operands import Operand
 
@@ -21,10 +19,9 @@ _VECTOR_BYTES = 64
 def lower_fill(dtype: DType, value: complex) -> Kernel:
     """Set `length` elements of `target`, rounded up to whole vectors."""
     builder, lanes = KernelBuilder(), _VECTOR_BYTES // dtype.itemsize
+    target = Buffer("target", dtype, writable=True)
     for at in builder.count("at", 0, parameter("length"), lanes):
-        builder.store(
-            Buffer("target", dtype, writable=True), ramp(at, lanes), constant(value, dtype)
-        )
+        builder.store(target, ramp(at, lanes), constant(value, dtype))
     return builder.finish("fill")
 
 
@@ -32,10 +29,8 @@ def lower_fill(dtype: DType, value: complex) -> Kernel:
 def lower_collection(type: StorageType) -> Kernel:
     """Each task that had room moves its entries to their place, after those of the tasks before."""
     builder, format = KernelBuilder(), type.format
-    staged, result = (
-        Operand(builder, Access(name, format.dimensions), type, writable=name == RESULT)
-        for name in (STAGED, RESULT)
-    )
+    staged = Operand.whole(builder, STAGED, type)
+    result = Operand.whole(builder, RESULT, type, writable=True)
     start, end, limit = (builder.let("log", load(LOG, TASK * LOG_WORDS + n)) for n in range(3))
     offset = builder.variable("offset", 0)
     for row in builder.count("row", 0, TASK * LOG_WORDS, LOG_WORDS):
@@ -45,19 +40,15 @@ def lower_collection(type: StorageType) -> Kernel:
         for k in run:
             source, target = (each.view(k, {}).crd.buffer for each in (staged, result))
             _move(builder, source, start, target, place, end - start)
-        block = _volume(result, range(format.tail, len(format.levels)))
+        block = result.block
         _move(builder, staged.val, start * block, result.val, place * block, (end - start) * block)
         if run.start:
             level, view = format.levels[run.start], result.view(run.start, {})
-            origin, below = result.bounds(0)[0], _volume(result, range(1, run.start))
+            origin, below = result.bounds(0)[0], result.volume(range(1, run.start))
             first, stop = ((load(WINDOWS, TASK * 2 + n) - origin) * below for n in range(2))
             for parent in builder.count("parent", first, stop):
                 level.close(view, parent, level.first(view, parent + 1) + (place - start))
     return builder.finish("collect")
-
-
-def _volume(operand: Operand, levels: range) -> Expr:
-    return math.prod((operand.bounds(k)[1] for k in levels), start=ONE)
 
 
 def _move(

@@ -121,6 +121,10 @@ class Nest:
 
         return anywhere(self.needed) if self.needed else TRUE
 
+    def confine(self, axis: Axis, start: Expr, stop: Expr) -> None:
+        """Give an axis a window that the kernel has computed."""
+        self.computed.update(zip(window_names(axis), (start, stop)))
+
     def bounds(self, names: tuple[str, str]) -> tuple[Expr, Expr]:
         start, stop = (self.computed.get(name, parameter(name)) for name in names)
         return start, stop
@@ -259,7 +263,7 @@ class Nest:
             driver.view(k, outer.coordinates).crd.prefetch(ahead)
 
     def _prefetch_dense(self, points: Points) -> None:
-        """The vectors that the innermost loop will read, so many coordinates further on."""
+        """The vectors that the innermost loop will read, some iterations of a loop later."""
         wanted: dict[tuple[Buffer, Expr], None] = {}
         for loop, operand, point in product(self.schedule.loops, self.operands.values(), points):
             distance = loop.anticipates if self.axes else loop.prefetch
@@ -277,8 +281,8 @@ class Nest:
         if driver and axis in self.axes:
             level = driver.format.levels[k := self.axes.index(axis)]
             if not (level.full or level.coded):
-                last = driver.positions(k, point.coordinates) - 1
-                position = (point.span(driver, k).start + distance).min(last)
+                count = driver.descend(ONE, range(driver.format.head, k + 1), point.coordinates)
+                position = (point.span(driver, k).start + distance).min(count - 1)
                 return level.coordinate(driver.view(k, point.coordinates), position)
         return point.coordinates[axis] + distance
 
@@ -305,10 +309,8 @@ class Nest:
             start, stop = self.window(axis)
             inside &= (start <= value) & (value < stop)
         if inside.type.lanes > 1:
-            yield [
-                replace(point, mask=self.builder.let("mask", point.mask & inside))
-                for point in inner
-            ]
+            masks = [self.builder.let("mask", point.mask & inside) for point in inner]
+            yield [replace(point, mask=mask) for point, mask in zip(inner, masks)]
             return
         with self.builder.when(inside):
             yield inner

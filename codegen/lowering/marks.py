@@ -11,11 +11,12 @@ import numpy as np
 
 from ust.formats.dtypes import INT64
 
-from ..kernel.algebra import apply, cast, lane_bits, lane_count, load, ramp
+from ..kernel.algebra import cast, lane_bits, lane_count, load, ramp
 from ..kernel.builder import KernelBuilder, parameter
 from ..kernel.nodes import THREAD, ZERO, Buffer, Expr
 
-_BITS, FAN = 6, 64
+WORD_BITS = 6
+FAN = 2**WORD_BITS
 _AT_ONCE = 4  # bits taken without asking whether that many are set, since a branch costs more
 _FLAG, LISTED = np.dtype(np.uint8), np.dtype(np.uint32)
 MOST_COORDINATES = 2**32 - FAN
@@ -23,14 +24,23 @@ MOST_COORDINATES = 2**32 - FAN
 
 def tiers_for(size: int, affordable: float) -> tuple[int, bool]:
     """How many tiers there are, and whether the last is swept: it is if it has so few words."""
-    most = max(1, -(-(size - 1).bit_length() // _BITS) - 1)
-    short = [tiers for tiers in range(1, most + 1) if size >> _BITS * tiers < affordable]
+    most = max(1, -(-(size - 1).bit_length() // WORD_BITS) - 1)
+    short = [tiers for tiers in range(1, most + 1) if size >> WORD_BITS * tiers < affordable]
     return (short[0], True) if short else (most, False)
 
 
 def tier_size(size: int, tier: int) -> int:
     """How many flags a tier has, and how long its list may get."""
-    return (size >> _BITS * tier) + FAN
+    return (size >> WORD_BITS * tier) + FAN
+
+
+def set_bits(builder: KernelBuilder, word: Expr) -> Iterator[Expr]:
+    """A loop over the numbers of a word's bits, lowest first."""
+    bits = builder.variable("bits", word)
+    with builder.repeat_while(bits.differs(0)):
+        lowest = builder.let("bit", builder.lowest_bit(bits))
+        builder.assign(bits, bits & bits - 1)
+        yield lowest
 
 
 class Private:
@@ -58,12 +68,12 @@ class Marks:
 
     def add(self, coordinate: Expr) -> None:
         for tier, flags in enumerate(self.flags):
-            flags[coordinate >> _BITS * tier] = 1
+            flags[coordinate >> WORD_BITS * tier] = 1
         if self.swept is None:
-            self.builder.assign(self.root, self.root | 1 << (coordinate >> _BITS * len(self.flags)))
+            self.builder.assign(self.root, self.root | 1 << self._top_word(coordinate))
 
     def drain(self) -> Expr:
-        """List the coordinates and forget them. Gives how many there are."""
+        """List the coordinates and clear their flags, once. Gives how many there are."""
         parents = self._top_words()
         for tier in reversed(range(len(self.flags))):
             count = self._drain_tier(tier, parents)
@@ -71,13 +81,12 @@ class Marks:
         return count
 
     def _top_words(self) -> Iterator[Expr]:
-        builder = self.builder
-        if self.swept is not None:
-            yield from builder.count("word", 0, (self.swept - 1 >> _BITS * len(self.flags)) + 1)
-            return
-        with builder.repeat_while(self.root.differs(0)):
-            yield apply("lowest_bit", self.root)
-            builder.assign(self.root, self.root & self.root - 1)
+        if self.swept is None:
+            return set_bits(self.builder, self.root)
+        return self.builder.count("word", 0, self._top_word(self.swept - 1) + 1)
+
+    def _top_word(self, coordinate: Expr) -> Expr:
+        return coordinate >> WORD_BITS * len(self.flags)
 
     def _listed(self, tier: int, count: Expr) -> Iterator[Expr]:
         for n in self.builder.count("n", ZERO, count):
@@ -87,7 +96,7 @@ class Marks:
         builder = self.builder
         count = builder.variable("count", 0)
         for word in words:
-            first = builder.let("first", word << _BITS)
+            first = builder.let("first", word << WORD_BITS)
             marked = builder.let("marked", self.flags[tier][ramp(first, FAN)].differs(0))
             self.flags[tier][ramp(first, FAN)] = 0
             self._list(self.lists[tier], count, first, lane_bits(marked))
@@ -102,6 +111,6 @@ class Marks:
         bits, end = builder.variable("bits", word), builder.variable("end", start)
         with builder.repeat_while(bits.differs(0)):
             for n in range(_AT_ONCE):
-                listed[end + n] = first + apply("lowest_bit", bits)
+                listed[end + n] = first + builder.lowest_bit(bits)
                 builder.assign(bits, bits & bits - 1)
             builder.assign(end, end + _AT_ONCE)

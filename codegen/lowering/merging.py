@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import repeat
 from operator import and_, or_
 from typing import NamedTuple
 
@@ -51,11 +52,8 @@ def union(
         with builder.repeat_while(reduce(and_ if all_have_more else or_, more)):
             places = [builder.let("position", cursor) for cursor in cursors]
             heads = {
-                n: builder.let(
-                    "head",
-                    coordinate_at(segments[n], outer, places[n], TRUE if all_have_more else inside),
-                )
-                for n, inside in zip(walked, more)
+                n: builder.let("head", coordinate_at(segments[n], outer, places[n], inside))
+                for n, inside in zip(walked, repeat(TRUE) if all_have_more else more)
             }
             least = builder.let("least", reduce(Expr.min, heads.values()))
             spans = [Span(place, ZERO) for place in places]
@@ -83,11 +81,9 @@ def union(
 def coordinate_at(
     segment: Segment, outer: Coordinates, position: Expr, inside: Expr = TRUE
 ) -> Expr:
-    level, view = (
-        segment.operand.format.levels[segment.k],
-        segment.operand.view(segment.k, outer, inside),
-    )
-    return select(inside, level.coordinate(view, position), _EXHAUSTED)
+    operand, k, _, _ = segment
+    stored = operand.format.levels[k].coordinate(operand.view(k, outer, inside), position)
+    return select(inside, stored, _EXHAUSTED)
 
 
 def _run_length(
@@ -95,15 +91,12 @@ def _run_length(
 ) -> Expr:
     """How many positions at the segment's start hold `coordinate`, counted a vector at a time."""
     # The next vector does not wait for this one's count, so a long run is searched at full speed.
-    probe, found = (
-        builder.variable("probe", segment.start - lanes),
-        builder.variable("found", lanes),
-    )
+    probe = builder.variable("probe", segment.start - lanes)
+    found = builder.variable("found", lanes)
     with builder.repeat_while(found.equals(lanes)):
         builder.assign(probe, probe + lanes)
         positions = builder.let("ahead", ramp(probe, lanes))
-        ahead = coordinate_at(
-            segment, outer, positions, builder.let("inside", positions < segment.stop)
-        )
+        inside = builder.let("inside", positions < segment.stop)
+        ahead = coordinate_at(segment, outer, positions, inside)
         builder.assign(found, lane_count(ahead.equals(coordinate)))
     return builder.let("run", probe + found - segment.start)

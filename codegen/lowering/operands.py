@@ -5,6 +5,7 @@ Kernels name their parameters, and the functions here supply a value for each na
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -133,6 +134,13 @@ class Operand:
         self.overhanging = {axis.at(self._renaming) for axis in type.overhanging}
         self.val = Buffer(f"{self.name}_val", type.val.dtype, writable, access.immediate)
 
+    @classmethod
+    def whole(
+        cls, builder: KernelBuilder, name: str, type: StorageType, writable: bool = False
+    ) -> Operand:
+        """Subscripted by its own format's dimensions."""
+        return cls(builder, Access(name, type.format.dimensions), type, writable)
+
     @property
     def leads(self) -> bool:
         """Whether loops have to walk or search its levels."""
@@ -150,6 +158,14 @@ class Operand:
             return origin, constant(axis.divisor)
         return origin, parameter(f"{self.name}_size{k}")
 
+    def volume(self, levels: range) -> Expr:
+        return math.prod((self.bounds(k)[1] for k in levels), start=ONE)
+
+    @property
+    def block(self) -> Expr:
+        """How many values each position of the last sparse level has."""
+        return self.volume(range(self.format.tail, len(self.axes)))
+
     def view(self, k: int, coordinates: Coordinates, mask: Expr = TRUE) -> LevelView:
         arrays = {}
         for kind, type in zip(self.format.levels[k].arrays, self.type.indices[k]):
@@ -162,10 +178,11 @@ class Operand:
             origin=origin, size=size, parents=parameter(f"{self.name}_parents{k}"), **arrays
         )
 
-    def positions(self, k: int, coordinates: Coordinates) -> Expr:
-        """How many level `k` has in all."""
-        parents = self.positions(k - 1, coordinates) if k > self.format.head else ONE
-        return self.format.levels[k].first(self.view(k, coordinates), parents)
+    def descend(self, position: Expr, levels: range, coordinates: Coordinates) -> Expr:
+        """The first position in the last of some levels, under one in the level above them."""
+        for k in levels:
+            position = self.format.levels[k].first(self.view(k, coordinates), position)
+        return position
 
     def value_index(self, position: Expr, coordinates: Coordinates) -> Expr:
         """Where in `val` an entry is, given its position in the last sparse level."""

@@ -52,9 +52,8 @@ class Point:
         parent, view = self.span(operand, k - 1), operand.view(k, self.coordinates)
         position = level.locate(view, parent.start, operand.axes[k].at(self.coordinates))
         # Position 0 stands in under an absent parent, since reading `first` there is always safe.
-        return Span(
-            operand.builder.let("position", select(parent.length > 0, position, 0)), parent.length
-        )
+        start = operand.builder.let("position", select(parent.length > 0, position, 0))
+        return Span(start, parent.length)
 
     def children(self, operand: Operand, k: int) -> tuple[Expr, Expr]:
         """The positions of level `k` to visit from here."""
@@ -80,7 +79,7 @@ class Point:
         active, present = access_mask(index, self.mask), span.length > 0
         if span.readable:
             value = select(present, load(operand.val, index, active), 0)
-        elif isinstance(index, Packed) and span.length != ONE:
+        elif isinstance(index, Packed) and span.length != ONE:  # packed to where it is present
             value = load(operand.val, index, index.mask)
         else:
             value = load(operand.val, index, active & present)

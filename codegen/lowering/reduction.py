@@ -118,16 +118,15 @@ class _Reduction:
             self._store(point, constant(reduction.reducer.identity.value, self.dtype))
 
     def _store(self, point: Point, value: Expr) -> None:
-        value = self.builder.let("result", value)
-        self.builder.store(
-            self.output.val, point.index(self.output), value, point.mask, self.atomic
-        )
+        value, index = self.builder.let("result", value), point.index(self.output)
+        self.builder.store(self.output.val, index, value, point.mask, self.atomic)
         if self.assignment.watch and not isinstance(value, Const):
-            faulty = cast(value - value, BOOL) & point.mask
-            if any(
-                loop.spread for loop in self.nest.schedule.loops
-            ):  # threads need not agree before they store
-                self.builder.store(ALARM, broadcast(ZERO, faulty.type.lanes), 1, faulty)
-                return
-            with self.builder.when(lane_count(faulty) > 0):
-                self.builder.store(ALARM, ZERO, 1)
+            self._raise_alarm(cast(value - value, BOOL) & point.mask)
+
+    def _raise_alarm(self, faulty: Expr) -> None:
+        if any(loop.spread for loop in self.nest.schedule.loops):
+            # A GPU's threads need not agree before they store.
+            self.builder.store(ALARM, broadcast(ZERO, faulty.type.lanes), 1, faulty)
+            return
+        with self.builder.when(lane_count(faulty) > 0):
+            self.builder.store(ALARM, ZERO, 1)

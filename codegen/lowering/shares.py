@@ -9,7 +9,7 @@ from ..kernel.algebra import select
 from ..kernel.builder import parameter
 from ..kernel.nodes import Expr
 from .loops import Nest
-from .operands import Operand, slice_names, window_names
+from .operands import Operand, slice_names
 
 ITEMS = "items"  # the parameters for how many positions are shared out, those of parents included,
 PARENTS = "parents"  # and how many the root has
@@ -31,8 +31,7 @@ def shares(nest: Nest) -> Iterator[None]:
         if k:
             first, last = _parent(driver, start), _parent(driver, stop)
             positions, origin = (start - first, stop - last), driver.bounds(0)[0]
-            window = origin + first, origin + last + 1
-            nest.computed.update(zip(window_names(nest.axes[0]), window))
+            nest.confine(nest.axes[0], origin + first, origin + last + 1)
             nest.computed.update(zip(slice_names(driver.name, 0), (first, last + 1)))
         nest.computed.update(zip(slice_names(driver.name, k), positions))
         yield

@@ -7,19 +7,18 @@ A conversion marks each coordinate about once, and for that this walk is a fifth
 lists of `marks.py`, which pay off when many terms meet at each.
 """
 
-import math
 from collections.abc import Callable, Iterator
 
 from ust.formats.dtypes import INT64
 
-from ..kernel.algebra import apply, cast, load
+from ..kernel.algebra import cast, load
 from ..kernel.builder import parameter
-from ..kernel.nodes import FALSE, ONE, ZERO, Buffer, Expr
+from ..kernel.nodes import FALSE, ZERO, Buffer, Expr
 from .entries import Entry
+from .marks import WORD_BITS, set_bits
 from .operands import Coordinates, Operand
 
 NOWHERE = -(2**63)  # no coordinate is this
-WORD_BITS = 6  # a word has 2**6 bits
 
 MARKS = Buffer("marks", INT64, writable=True)
 
@@ -43,22 +42,14 @@ class Workspace:
         fills: bool,
         adds: bool,
     ) -> None:
-        self.output, self.depth, self.place, self.fills, self.adds = (
-            output,
-            depth,
-            place,
-            fills,
-            adds,
-        )
+        self.output, self.depth, self.place = output, depth, place
+        self.fills, self.adds = fills, adds
         self.builder, tail = output.builder, output.format.tail
         *above, self.axis = output.axes[:tail]
         self.origin = output.bounds(tail - 1)[0]
         self.parent = {axis: self.builder.variable("parent", NOWHERE) for axis in above}
         self.root = self.builder.variable("root", 0)
         self.slots = Buffer("slots", output.val.dtype, writable=True)  # laid out like `val`
-        self.block = math.prod(
-            (output.bounds(k)[1] for k in range(tail, len(output.axes))), start=ONE
-        )
 
     def add(self, entry: Entry) -> None:
         builder = self.builder
@@ -78,35 +69,27 @@ class Workspace:
                 builder.store(MARKS, word, load(MARKS, word) | bit)
         if self.fills:
             slot = builder.let("slot", self.output.value_index(child, entry.coordinates))
-            builder.store(
-                self.slots,
-                slot,
-                load(self.slots, slot) + entry.value if self.adds else entry.value,
-                entry.kept,
-            )
+            total = load(self.slots, slot) + entry.value if self.adds else entry.value
+            builder.store(self.slots, slot, total, entry.kept)
 
     def flush(self) -> None:
-        builder = self.builder
+        builder, block = self.builder, self.output.block
         for child in self._marked(self.depth - 1, ZERO, self.root):
             position = self.place({**self.parent, self.axis: child + self.origin})
-            for offset in builder.count("offset", 0, self.block if self.fills else 0):
-                slot = builder.let("slot", child * self.block + offset)
-                builder.store(
-                    self.output.val, position * self.block + offset, load(self.slots, slot)
-                )
+            for offset in builder.count("offset", 0, block if self.fills else 0):
+                slot = builder.let("slot", child * block + offset)
+                builder.store(self.output.val, position * block + offset, load(self.slots, slot))
                 builder.store(self.slots, slot, 0)
         builder.assign(self.root, 0)
 
     def _marked(self, tier: int, node: Expr, word: Expr) -> Iterator[Expr]:
         """The coordinates marked under a node, in order."""
         builder = self.builder
-        bits = builder.variable("bits", word)
-        with builder.repeat_while(bits.differs(0)):
-            child = builder.let("child", (node << WORD_BITS) + apply("lowest_bit", bits))
-            builder.assign(bits, bits & bits - 1)
+        for bit in set_bits(builder, word):
+            child = builder.let("child", (node << WORD_BITS) + bit)
             if tier == 0:
                 yield child
-                return
+                continue
             index = parameter(f"tier{tier - 1}") + child
             below = builder.let("word", load(MARKS, index))
             builder.store(MARKS, index, 0)

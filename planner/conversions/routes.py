@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ust.codegen.expression import Access, Assignment
 from ust.codegen.lowering.entries import Stream
-from ust.codegen.lowering.workspace import WORD_BITS
+from ust.codegen.lowering.marks import WORD_BITS
 from ust.codegen.schedule import Loop, Schedule, Step
 from ust.formats.axes import Axis, Remainder, as_quotient, volume
 from ust.formats.dtypes import narrowest_index_type

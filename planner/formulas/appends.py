@@ -1,43 +1,27 @@
 """The step, and the format, for a result whose pattern the loops discover."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
 from ust.codegen.expression import Access, Assignment, Coordinate, Expression, accesses
-from ust.codegen.lowering.zipping import MOST_ZIPPED
-from ust.codegen.schedule import Loop, Schedule, Step
+from ust.codegen.schedule import Loop, Schedule
 from ust.codegen.support import ordered, support
-from ust.codegen.target import Cpu
 from ust.formats.axes import Dimension, standard_dimensions
 from ust.formats.dtypes import DType, accumulator_type
 from ust.formats.format import TensorFormat, build
 from ust.formats.levels import Compressed, Dense, Level, Singleton
-from ust.formats.storage import Storage
 
-from .estimates import most_entries, skew_of, volume
+from .estimates import most_entries, skew_of
 from .formula import Placement
 from .joins import Join
 from .steps import Append, Described, Request
 from .tensors import Tensors
 
-_PREFETCH = 256  # positions
-_ZIPPED_LANES = 16
-_SHORT_UNION = 6  # entries under a parent, below which half of the lanes are enough
-_CACHED_TABLE = 2**17  # coordinates
-_LOPSIDED = 8  # times the other side's entries, beyond which a side is better searched
-
-
-def order_of(format: TensorFormat | None, indices: Sequence[Dimension]) -> tuple[Dimension, ...]:
-    """The indices, as nearly as they can be in the order of a format's levels."""
-    axes = format.parts[0].axes_over(indices) if format else indices
-    return tuple(dict.fromkeys(d for axis in axes for d in sorted(axis.dimensions, key=str)))
-
 
 def in_layout(tensors: Tensors, assignment: Assignment, dtype: DType) -> Access | None:
     """Operands that all have one layout of blocks or diagonals are merged a block at a time."""
     value, indices = assignment.value, assignment.output.indices
-    first, *others = patterns = tensors.patterns(value)
+    first, *_ = patterns = tensors.patterns(value)
     format = tensors.format(first).canonical
     axes = format.axes_over(first.indices)
     if assignment.reductions or set(first.indices) != set(indices) or format.tail == len(axes):
@@ -56,7 +40,7 @@ def in_layout(tensors: Tensors, assignment: Assignment, dtype: DType) -> Access 
     cover = (leaders[sources[0]] for sources in ordered(tensors.support(value)))  # type: ignore[index]
     over = tuple(dict.fromkeys(each.operand for each in cover))
     loops = tuple(Loop(axis, over=over if k in run else ()) for k, axis in enumerate(axes))
-    entries = sum(tensors[each].entries for each in (first, *others))
+    entries = sum(tensors[each].entries for each in patterns)
     join = Join(0, value, first.indices, Schedule(loops, frozenset(axes[:1])), {}, entries, entries)
     own = format.transposed([first.indices.index(index) for index in indices])
     return _added(tensors, value, join, indices, own, dtype)
@@ -132,63 +116,3 @@ def _added(
         Append(assignment, dtype, followers, join.schedule, format, *sizes, prunes, placement)
     )
     return result
-
-
-def vectorised(step: Append, storages: Mapping[str, Storage], cpu: Cpu) -> Append:
-    """Lanes along the last loop, if a mask can pack what they keep."""
-    schedule, last = step.schedule, step.schedule.loops[-1]
-    if not cpu.mask_registers or step.assignment.reductions or not last.over or last.lookahead:
-        return step
-    leaders = (e for e in accesses(step.assignment.value) if e.operand not in dict(step.followers))
-    sparse = {each: storages[each.operand].format for each in leaders}
-    sparse = {each: format for each, format in sparse.items() if format.is_sparse}
-    stored = {
-        each: k
-        for each, format in sparse.items()
-        for k, axis in enumerate(format.axes_over(each.indices))
-        if axis == last.axis and not format.levels[k].full
-    }
-    if _suits_zipping(step, storages, list(stored)):
-        return replace(step, schedule=_zipping(step, storages, stored))
-    sought = {(each.operand, k) for each, k in stored.items() if each.operand not in last.over}
-    if len(last.over) > 1 or not sought <= schedule.tables:
-        return step
-    loops, depth = list(schedule.loops), -1
-    ((format, k),) = ((sparse[e], k) for e, k in stored.items() if e.operand in last.over)
-    if not format.levels[k].branches and not any(each.lookahead for each in loops):
-        run = format.run(k)
-        if len(sparse) > 1 or not format.groups(run.start):
-            return step
-        depth = -len(run)
-    loops[depth] = _in_lanes(loops[depth], cpu.vector_bytes // max(8, step.dtype.itemsize))
-    return replace(step, schedule=replace(schedule, loops=tuple(loops)))
-
-
-def _in_lanes(loop: Loop, lanes: int) -> Loop:
-    return replace(loop, steps=(Step(1, lanes, masked=True),), prefetch=_PREFETCH)
-
-
-def _suits_zipping(step: Append, storages: Mapping[str, Storage], stored: list[Access]) -> bool:
-    """A union of two does. So does an intersection, if looking one side up would be slower."""
-    last = step.schedule.loops[-1]
-    size = volume(last.axis.dimensions, step.extents)
-    if len(stored) != 2 or size > MOST_ZIPPED:
-        return False
-    if len(last.over) == 2:
-        return True
-    walked, sought = sorted(stored, key=lambda each: each.operand not in last.over)
-    format = storages[sought.operand].format
-    alike = set(walked.indices) == set(sought.indices) and not format.groups(format.tail - 1)
-    balanced = storages[sought.operand].val.size <= _LOPSIDED * storages[walked.operand].val.size
-    return alike and balanced and not (step.schedule.tables and size <= _CACHED_TABLE)
-
-
-def _zipping(step: Append, storages: Mapping[str, Storage], stored: dict[Access, int]) -> Schedule:
-    *loops, last = step.schedule.loops
-    names = tuple(each.operand for each in stored)
-    parents = volume(set(step.extents) - last.axis.dimensions, step.extents)
-    short = sum(storages[name].val.size for name in names) < _SHORT_UNION * parents
-    last = _in_lanes(replace(last, over=names), _ZIPPED_LANES // 2 if short else _ZIPPED_LANES)
-    loops = [replace(each, lookahead=each.lookahead and _ZIPPED_LANES) for each in loops]
-    tables = step.schedule.tables - {(each.operand, k) for each, k in stored.items()}
-    return replace(step.schedule, loops=(*loops, last), tables=tables)

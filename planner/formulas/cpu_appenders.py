@@ -29,7 +29,7 @@ from ust.formats.storage import Storage
 from .. import memory
 from ..threads import is_brief, threads_for
 from .appenders import NARROW, REMEDY, Appender
-from .appends import vectorised
+from .lanes import vectorised
 from .steps import Append
 
 _SCRATCH = "scratch"

@@ -38,6 +38,12 @@ class Join(NamedTuple):
     entries: float
 
 
+def order_of(format: TensorFormat | None, indices: Sequence[Dimension]) -> Order:
+    """The indices, as nearly as they can be in the order of a format's levels."""
+    axes = format.parts[0].axes_over(indices) if format else indices
+    return tuple(dict.fromkeys(d for axis in axes for d in sorted(axis.dimensions, key=str)))
+
+
 def nested_format(indices: Order, order: Sequence[Dimension], dense_root: bool) -> TensorFormat:
     """A level for each of an operand's indices, in the order of the loops."""
     dimensions = standard_dimensions(len(indices))
@@ -107,9 +113,7 @@ class Joiner:
         return list(dict.fromkeys(tuple(d for d in order if d in indices) for order in orders))
 
     def _stored_order(self, access: Access) -> Order:
-        axes = self._format(access).axes_over(access.indices)
-        found = (index for axis in axes for index in sorted(axis.dimensions, key=str))
-        return tuple(dict.fromkeys(found))
+        return order_of(self._format(access), access.indices)
 
     def _format(self, access: Access) -> TensorFormat:
         format = self.tensors[access.operand].format
@@ -223,18 +227,14 @@ class Joiner:
     def _join(self, walked: Expression, outputs: Order, order: Order) -> Join:
         formats, alternatives = self._formats(order), self._alternatives(walked)
         present = {self.leaders[each] for each in accesses(walked) if each in self.leaders}
+        alone = [set(each.indices) for each in self.sparse] == [set(order)] and not self.summed
         loops, tables, work = [], set(), 0.0
         for depth, index in enumerate(order):
             over = self._over(alternatives, index, formats, order)
-            levels = {
-                each: _level(each, formats[each], index)
-                for each in present
-                if index in each.indices
-            }
+            having = (each for each in present if index in each.indices)
+            levels = {each: _level(each, formats[each], index) for each in having}
             runs = any(formats[e].groups(k) for e, k in levels.items() if e.operand in over)
-            alone = [set(each.indices) for each in self.sparse] == [set(order)] and not self.summed
-            by_runs = runs and not alone
-            loops.append(Loop(index, lookahead=int(by_runs), over=over))
+            loops.append(Loop(index, lookahead=int(runs and not alone), over=over))
             visits = sum(self._visits(each, over, order[: depth + 1]) for each in alternatives)
             work += visits * _VISIT
             for access, k in levels.items():

@@ -25,7 +25,7 @@ from ust.formats.format import TensorFormat, build
 from ust.formats.levels import Compressed, Dense
 
 from . import appends, filling
-from .joins import Joiner
+from .joins import Joiner, order_of
 from .steps import Request
 from .tensors import Tensors
 from .terms import Product, hoisted, is_linear
@@ -65,9 +65,8 @@ class Kernels:
         if len(inner) == 1 and request.dense:
             return not outer and all(map(tensors.is_everywhere, reductions))
         if len(inner) == 1 and set(inner[0].indices) <= set(request.indices):
-            alone = (
-                len(tensors.patterns(*((request.like, first) if request.like else [value]))) == 1
-            )
+            parts = (request.like, first) if request.like else (value,)
+            alone = len(tensors.patterns(*parts)) == 1
             return alone and request.keeps_slots and not tensors.is_everywhere(value)
         alternatives = support(value, tensors.sparse, every_reduction=True)
         only_where_found = len(alternatives) == 1 and first in next(iter(alternatives))
@@ -140,7 +139,7 @@ class Kernels:
             assignment, tensors.described, leaders, tensors.extents(value), not self.on_gpu
         )
         wanted = None if request.placement else request.format or layout
-        join = joiner.best(appends.order_of(wanted, request.indices), request.prunes)
+        join = joiner.best(order_of(wanted, request.indices), request.prunes)
         if len(assignment.reductions) == 1 and joiner.listing_cost() < join.cost:
             if listed := self._by_listing(assignment, request):
                 return listed
