@@ -80,11 +80,8 @@ def _stacked(name: str, batch: str, names: Names, *sizes: int, dense: int = 0) -
         )
     *leading, i, j = names[: len(names) - dense]
     matrix = _MATRICES[name](i, j, *sizes)
-    return [
-        *_chain(leading, rest=batch),
-        matrix,
-        *_chain(names[len(names) - dense :], rest="dense"),
-    ]
+    trailing = names[len(names) - dense :]
+    return [*_chain(leading, rest=batch), matrix, *_chain(trailing, rest="dense")]
 
 
 def _uniform(names: Names) -> list[str]:

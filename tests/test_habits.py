@@ -1,5 +1,6 @@
 """What users of SciPy, NumPy and torch write out of habit works, or says what to write instead."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -81,6 +82,9 @@ def test_a_format_equals_its_name():
         ("np.multiply.outer(A, A)", "multiply.outer"),
         ("torch.relu(A)", "ust.torch.wrap(A)"),
         ("torch.einsum('ij->i', A)", "ust.torch.wrap(A)"),
+        ("ust.add(A, None)", "an array or a number, not None"),
+        ("ust.clip(None, 0, 1)", "an array or a number, not None"),
+        ("A @ 'x'", "an array or a number, not str"),
         ("A.tocsr()", 'A.convert("csr")'),
         ("A.data", "A.val"),
         ("ust.from_coords([[0.0], [1]], [1], (2, 2))", "coords[0] must hold integers"),
@@ -90,6 +94,11 @@ def test_a_format_equals_its_name():
 def test_the_error_has_the_remedy(text, remedy):
     with pytest.raises((TypeError, AttributeError), match=re.escape(remedy)):
         eval(text, {**globals(), "torch": torch}, {"A": ust.asarray(MATRIX)})
+
+
+def test_a_tensor_can_be_inspected():
+    members = dict(inspect.getmembers(ust.asarray(MATRIX)))
+    assert members["nnz"] == MATRIX.nnz and "tocsr" not in members
 
 
 def spellings():

@@ -140,3 +140,9 @@ def test_the_level_works_above_dense_blocks():
     dense = np.arange(60.0).reshape(5, 12) % 7 // 4
     format = "(i, j) -> (i / 2: dense, j: run_length, i % 2: dense)"
     assert_same(ust.asarray(dense, format) @ dense.T, dense @ dense.T)
+
+
+def test_a_name_takes_its_dimensions_from_the_shapes():
+    ust.testing.check_format("csf", dtypes=["bfloat16"], shapes=[(2, 3, 4)])
+    with pytest.raises(ust.FormatError, match="has 3 dimensions"):
+        ust.testing.check_format(ust.TensorFormat("csr"), shapes=[(2, 3, 4)])

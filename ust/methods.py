@@ -191,6 +191,10 @@ class Algebra(Operators):
             "or `A.to_numpy()`"
         )
 
+    def __dir__(self) -> list[str]:
+        """Without the members that only raise."""
+        return [name for name in super().__dir__() if name not in (*_REMEDIES, "_data")]
+
     def __getitem__(self: Any, key: Any) -> Any:
         """A copy, by NumPy's rules. Single entries, and those at listed points, come back dense."""
         return ust.indexing.index(self, key)

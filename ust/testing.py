@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 import ust
-from ust.formats.dtypes import Array
+from ust.formats.dtypes import Array, value_type
+from ust.formats.format import as_format
 
 __all__ = ["check_format"]
 
@@ -38,9 +39,12 @@ def check_format(
     threads; the others meet the first shape. A format that refuses some patterns, with a ValueError
     that says they do not fit, is given ones that it takes. The error has a call that repeats it.
     """
-    format = format if isinstance(format, ust.TensorFormat) else ust.TensorFormat(format)
-    names = [np.dtype(dtype).name for dtype in dtypes]
-    sizes = _shapes(format.ndim) if shapes is None else [tuple(shape) for shape in shapes]
+    if shapes is None:
+        format = format if isinstance(format, ust.TensorFormat) else ust.TensorFormat(format)
+        shapes = _shapes(format.ndim)
+    sizes = [tuple(shape) for shape in shapes]
+    format = as_format(format, len(sizes[0]))  # a name takes its dimensions from the tensor
+    names = [value_type(dtype).name for dtype in dtypes]
     cases = [(shape, names[0]) for shape in sizes] + [(sizes[0], name) for name in names[1:]]
     before, entries = ust.get_num_threads(), 0
     ust.set_num_threads(max(before, 3))
@@ -82,7 +86,7 @@ class _Case:
             if not self._fits((dense != 0) | (other != 0)):  # a sum keeps its terms' layout
                 other = np.where(dense != 0, self._values(self.shape), dense)
             for what, compute, expected in self._checks(dense, other):  # noqa: B007
-                _compare(compute(), expected)
+                _compare(compute(), expected.astype(self.dtype))  # NumPy widens bfloat16 products
         except Exception as error:
             raise AssertionError(self._report(what, error, dense)) from error
         return int(np.count_nonzero(dense))

@@ -35,9 +35,8 @@ def spanning(result: Symbol, arguments: Sequence[Symbol]) -> Symbol:
     """
     sparse = [each.expression.free for each in arguments if each.sparse]
     for each in arguments:
-        if not each.sparse and set(each.expression.free).difference(
-            result.expression.free, *sparse
-        ):
+        lost = set(each.expression.free).difference(result.expression.free, *sparse)
+        if lost and not each.sparse:
             either = (each.within(BOOL), result.expression, result.expression)
             result = result.holding(Apply("select", either))
     return result

@@ -34,9 +34,8 @@ def reduced(x: Symbol, axes: Sequence[int], reducer: Reducer = SUM) -> Symbol:
     """The entries that are present, combined over axes that are kept with extent 1."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     indices = [x.indices[axis] for axis in axes if x.indices[axis] in x.expression.free]
-    return x.holding(
-        bound(x.expression, indices, reducer) if indices else x.expression, shape=shape
-    )
+    value = bound(x.expression, indices, reducer) if indices else x.expression
+    return x.holding(value, shape=shape)
 
 
 @remembered

@@ -97,15 +97,13 @@ class PatternPicture:
         texts = labels(self._values)
         width, height = (72 * pixels / ax.figure.dpi for pixels in _pixels(ax, rows, columns))
         longest = max(map(len, texts), default=1)
-        points = min(
-            12, 1.15 * width / max(1, columns.extent) / longest, 0.6 * height / max(1, rows.extent)
-        )
-        if points >= 6:
-            for row, column, text, dark in zip(
-                rows.coordinates, columns.coordinates, texts, nonzero
-            ):
-                colour = "white" if dark else DARK
-                ax.text(column, row, text, ha="center", va="center", size=points, color=colour)
+        cell_width, cell_height = width / max(1, columns.extent), height / max(1, rows.extent)
+        points = min(12, 1.15 * cell_width / longest, 0.6 * cell_height)
+        if points < 6:  # too small to read
+            return
+        for row, column, text, dark in zip(rows.coordinates, columns.coordinates, texts, nonzero):
+            colour = "white" if dark else DARK
+            ax.text(column, row, text, ha="center", va="center", size=points, color=colour)
 
     def _paint_views(self, ax: Axes) -> None:
         """Points in space hide one another, so the view along each axis is shown as well."""
