@@ -23,7 +23,7 @@ from ust.codegen.lowering.handover import RESULT, STAGED, lower_collection, lowe
 from ust.codegen.lowering.marks import LISTED, tier_size
 from ust.codegen.stages import Place, Stage
 from ust.codegen.target import host
-from ust.formats.dtypes import INT64, DType
+from ust.formats.dtypes import INT64, Array, DType
 from ust.formats.storage import Storage
 
 from .. import memory
@@ -53,7 +53,7 @@ class CpuAppender(Appender):
         self.room = np.zeros((threads, ROOM_WORDS), INT64)
         self.room[:, :2] = (np.arange(threads)[:, None] + [0, 1]) * int(room)
         self.staged, self.limits = int(self.room[:, 0].sum()), self.room[:, 1].tolist()
-        self._whole = self._windows(storages, 1, np)
+        self._balanced: tuple[object, Any] = None, None
         self.scalars["most_entries"] = memory.PHYSICAL // self.entry_bytes + int(self.room[-1, 1])
         self.scalars[TASK.name] = list(range(self.tasks))
         self.scratch_bytes = 0
@@ -131,14 +131,21 @@ class CpuAppender(Appender):
         inputs = [ROOM.name, *self.outputs, *self.inputs]
         return self._program(self.kernels[0], inputs, {}, room_by_task=2, room_by_thread=0)
 
+    def _kept_windows(self, storages: Mapping[str, Storage]) -> Array:
+        """Any windows give the same result, so a pattern need only seem to be the last one."""
+        guide = storages[self.guide] if self.guide and self.tasks > 1 else None
+        pattern = (id(guide.arrays[0]), guide.val.size) if guide else ()
+        known, windows = self._balanced
+        if pattern != known:
+            windows = self._windows(storages, self.tasks, np)
+            self._balanced = pattern, windows
+        return windows
+
     def __call__(self, storages: Mapping[str, Storage], arrays: Sequence[Any]) -> Storage:
         self._check_size(storages)
         scratch, room = memory.scratch(self.scratch_bytes), self.room.copy()
-        windows = self._whole if self.tasks == 1 else self._windows(storages, self.tasks, np)
-        log, pos = (
-            np.empty((self.tasks, LOG_WORDS), INT64),
-            np.zeros(self.parents + 1, self.pos_type),
-        )
+        windows, log = self._kept_windows(storages), np.empty((self.tasks, LOG_WORDS), INT64)
+        pos = np.zeros(self.parents + 1, self.pos_type)
         self._stage(scratch, windows, log, room, pos, *arrays)
         total, overflowed = -self.staged, False
         for thread, limit in enumerate(self.limits):
