@@ -4,15 +4,14 @@ Every timed text is new to the process, and the kernel cache starts empty.
 """
 
 import itertools
-import os
 import re
 import statistics
-import tempfile
 import time
 
 import numpy as np
 import scipy.sparse
 from report import markdown_table
+from tuning import nothing_remembered
 
 import ust
 from ust import schedules
@@ -52,9 +51,8 @@ def variants(text, nests):
 def with_prefetch(nest, distance):
     lines = nest.splitlines(keepends=True)
     loops = [n for n, line in enumerate(lines) if line.split()[:1] == ["for"]]
-    stored = re.search(r"compressed", nest)
     at = loops[0]
-    if stored:  # the loop over entries, which is the one after their rows
+    if "compressed" in nest:  # the loop over entries, which is the one after their rows
         entries = re.search(r"\bA\[\w+, (\w+)\]", nest)[1]
         at = next(n for n in loops if re.match(rf" *for {entries}\b", lines[n]))
     line = re.sub(r"[:;] prefetch \d+", "", lines[at].rstrip())
@@ -91,5 +89,5 @@ def main():
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as os.environ["UST_CACHE_DIR"]:
+    with nothing_remembered():
         main()

@@ -182,8 +182,8 @@ def test_gradients_match_torch():
         assert not fast(*QKV, M).requires_grad
 
 
-def test_a_gpu_runs_the_same_plans(gpu):
-    import cupy
+def test_a_gpu_runs_the_same_plans(cupy):
+    from cupyx.scipy.sparse import csr_matrix
 
     Q, K, V, M = dense(12, 8), dense(12, 8), dense(12, 8), sparse(12, 12, 0.3)
     fast = ust.superoptimize(attention)
@@ -191,3 +191,6 @@ def test_a_gpu_runs_the_same_plans(gpu):
     assert isinstance(result, cupy.ndarray)
     assert fast.report.is_fused
     close(result, dense_attention(Q, K, V, M))
+    arguments = *map(cupy.asarray, (Q, K, V)), csr_matrix(scipy.sparse.csr_matrix(M))
+    for _ in range(2):  # CuPy's own matrix is checked on the device
+        close(fast(*arguments), dense_attention(Q, K, V, M))

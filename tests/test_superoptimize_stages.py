@@ -1,9 +1,12 @@
 """Deep programs, which are cut into stages."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
 from program_support import close, dense, favour_plans, sparse
+from random_programs import RandomProgram
 
 import ust
 from ust.superoptimizer import chains, stages
@@ -88,6 +91,27 @@ def test_a_large_value_is_not_stored_to_end_a_stage(short_stages, unsearched):
     trace = stages.StagedTrace([S, U])
     function(*trace.arguments)
     assert {each.shape for each in trace.operands.values() if each is not S} == {(40, 3), (3, 3)}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("UST_TEST_SEEDS", 4))))
+def test_random_programs_can_be_cut_anywhere(seed, unsearched, monkeypatch):
+    monkeypatch.setattr(stages, "_MOST_DEPTH", 1 + seed % 3)
+    program = RandomProgram(seed)
+    found = ust.superoptimize(program)(*program.arguments)
+    for pair in zip(found, program.expected(), strict=True):
+        close(*pair, 1e-9)
+
+
+def test_an_epilog_and_a_semiring_survive_cuts(unsearched, monkeypatch):
+    def relaxed(A, x):
+        for _ in range(3):
+            reached = ust.matmul(A, x, semiring=(ust.minimum, lambda a, b: a * 3 + b, np.inf))
+            x = ust.matmul(A, ust.minimum(x, reached), epilog=lambda y: ust.tanh(y * 3) + 5)
+        return x
+
+    monkeypatch.setattr(stages, "_MOST_DEPTH", 1)
+    A, x = ust.asarray(sparse(20, 20, 0.3)), dense(20)
+    close(ust.superoptimize(relaxed)(A, x), relaxed(A, x), 1e-4)
 
 
 def test_stages_past_the_budget_are_the_planners(short_stages):

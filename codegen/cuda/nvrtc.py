@@ -53,7 +53,7 @@ def compile(source: str, gpu: Gpu) -> Compiled:
 
 @cache
 def _library() -> Any:
-    remedy = "compiling for a GPU needs NVRTC; in the ust folder, run pip install '.[cuda]'"
+    remedy = "compiling for a GPU needs NVRTC; run pip install cuda-pathfinder nvidia-cuda-nvrtc"
     try:
         from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
     except ImportError:

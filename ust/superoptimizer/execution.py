@@ -1,7 +1,7 @@
 """An sGraph with its tile sizes bound, as a function of users' operands."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +10,6 @@ import numpy as np
 from ust.codegen.expression import nodes
 from ust.formats.axes import Dimension
 from ust.formats.dtypes import DType, accumulator_type, double_type
-from ust.formats.format import as_format
 from ust.planner.formulas.formula import Formula
 from ust.planner.pipelines.fusion import Fusion
 from ust.superopt.algebra import Cancelling
@@ -20,7 +19,7 @@ from ust.superopt.sgraph import Kernel, SGraph
 from ust.superopt.steps import Step
 
 from ..evaluation import evaluate
-from ..evaluation.fused import Fused
+from ..evaluation.fused import Fused, Planned
 from ..interop import library_of
 from ..tensor import Tensor
 from .problems import Problem
@@ -101,7 +100,7 @@ class Executable:
             kept = (step for step in steps if by_library or step.name in wanted)
             types = {step.name: self._stored_as(step, is_widened) for step in kept}
             if by_library:
-                segments += (_product(kernel, types) for kernel, _ in pairs)
+                segments += (Planned(step.assignment, types[step.name]) for step in steps)
                 continue
             fusions = [_fusion(kernel, tiles, is_widened) for kernel, tiles in pairs]
             segments.append(Fused(fusions, types, dict(sparse)))
@@ -127,22 +126,6 @@ class Executable:
 def _fusion(kernel: Kernel, tiles: Tiles, is_widened: bool) -> Fusion:
     assignments = (guarded(step.assignment, is_widened) for step in kernel.steps)
     return Fusion(tuple(assignments), tuple(tiles.items()))
-
-
-def _product(kernel: Kernel, types: Mapping[str, DType]) -> Segment:
-    (step,) = kernel.steps
-    output = step.assignment.output
-    dense = as_format("dense", len(output.indices))
-    formula = Formula(step.assignment.value, output.indices, types[step.name], dense)
-    return partial(_multiply, step.name, formula, step.assignment.watch)
-
-
-def _multiply(
-    name: str, formula: Formula, watch: bool, operands: Operands, out: Operands
-) -> tuple[dict[str, Any], bool]:
-    result = evaluate(formula, operands, out.get(name))
-    with np.errstate(all="ignore"):  # a sum is the cheapest way to see every element
-        return {name: result}, watch and not np.isfinite(complex(result.sum()))
 
 
 def results_of(
