@@ -129,11 +129,9 @@ class _LevelTiler(dense_schedules.Tiler):
         )
         if alone and unclipped and level.branches and not level.coded:
             length = self.problem.segment_length(self.last)
-            counts = [8, 4] if length >= 24 and sums == 1 and self.cpu.registers > 16 else [4]
-            # Doing an entry again is cheaper than a branch on how many are left, if it only stores.
-            again = self.problem.is_output(last.axis) and bool(self.problem.assignment.pattern)
-            ends = [Step(4, repeats=True)] if again and not level.full else [Step(4), Step()]
-            last = replace(last, steps=(*map(Step, counts[:-1]), *ends), jams=not level.full)
+            is_long = length >= 24 and sums == 1 and self.cpu.registers > 16
+            counts = (8, 4, 1) if is_long else (4, 1)
+            last = replace(last, steps=tuple(map(Step, counts)), jams=not level.full)
         extent = self.problem.extents[vector]
         lanes = self.lanes // 2 if extent <= self.lanes // 2 else self.lanes
         if extent.bit_count() == 1 and lanes <= extent <= 8 * lanes:  # few such sizes occur
