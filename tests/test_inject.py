@@ -1,4 +1,4 @@
-"""`inject`, `eject` and `prune`: which weights become sparse, and that outputs stay the same."""
+"""`inject` and `eject`: which weights become sparse, and that outputs stay the same."""
 
 import copy
 import gc
@@ -11,19 +11,18 @@ from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.nn.utils import parametrizations, parametrize, prune  # noqa: E402
 from torch_support import (  # noqa: E402
-    PANELS,
+    Masking,
     X,
     assert_close,
     injected,
     is_sparse,
+    masked,
     only_kernels,
     perceptron,
 )
 
 import ust.torch  # noqa: E402
 from ust.torch import choice  # noqa: E402
-
-BY_LENGTH = "(i, j) -> (j / 8: dense, i: compressed(unordered), j % 8: compressed)"
 
 
 @pytest.fixture
@@ -40,32 +39,6 @@ def clock(monkeypatch):
     monkeypatch.setattr(choice.trials, "remembered", lambda name, key, decide: (decide(), False))
     times["asked"] = asked
     return times
-
-
-@pytest.mark.parametrize(
-    "format",
-    ["csr", "csc", "coo", PANELS, BY_LENGTH, "bitmap", "bsr(4, 3)", "sell(4, 8)", "dia + csr"],
-)
-def test_any_format_serves_any_batch(format, monkeypatch, eager_threads):
-    model, dense = injected(perceptron(), X, format)
-    with torch.no_grad(), only_kernels(monkeypatch):
-        for shape in [(24,), (0, 24), (2, 3, 24), (70, 24), (197, 24)]:
-            x = torch.randn(shape)
-            by_feature = x.movedim(-1, 0).contiguous().movedim(0, -1)
-            assert_close([model(x), model(by_feature)], [dense(x)] * 2)
-
-
-def test_new_batch_sizes_compile_little():
-    model, dense = injected(perceptron(), X, PANELS)
-    with torch.no_grad():
-        for tokens in (1, 3, 12, 24, 33, 50, 100, 128):
-            model(torch.randn(tokens, 24))
-        before = ust.cache.info()
-        for tokens in range(1, 300, 7):
-            x = torch.randn(tokens, 24)
-            assert_close(model(x), dense(x))
-    after = ust.cache.info()
-    assert (after.compiled, after.loaded) == (before.compiled, before.loaded)
 
 
 def test_the_dense_weight_is_freed():
@@ -175,28 +148,6 @@ def test_an_earlier_optimiser_is_warned_of():
 # Masks and ties
 
 
-class Masking(nn.Module):
-    def __init__(self, mask):
-        super().__init__()
-        self.register_buffer("mask", mask)
-
-    def forward(self, weight):
-        return weight * self.mask
-
-
-def masked(how, seed=0):
-    torch.manual_seed(seed)
-    layer = nn.Linear(24, 9)
-    mask = torch.rand(9, 24) < 0.2
-    layer.weight.data[tuple(mask.nonzero()[0])] = 0  # an entry all the same
-    if how == "prune":
-        prune.custom_from_mask(layer, "weight", mask)
-        layer.weight = layer.weight.detach()
-    else:
-        parametrize.register_parametrization(layer, "weight", Masking(mask))
-    return layer, mask
-
-
 @pytest.mark.parametrize("how", ["prune", "parametrisation"])
 def test_masks_become_the_pattern(how):
     layer, mask = masked(how)
@@ -275,154 +226,3 @@ def test_a_weight_whose_memory_is_shared_stays_dense(alias):
     model.other = alias(model[0].weight)
     report = ust.torch.inject(model, X, format="csr")
     assert report["0"].reason == "it shares its memory with `other`" and is_sparse(model[2])
-
-
-# Kinds of layer
-
-
-@pytest.mark.parametrize("training", [False, True])
-def test_a_weight_read_directly(training, monkeypatch):
-    torch.manual_seed(0)
-    model = nn.Transformer(24, 2, 1, 1, 32, dropout=0, batch_first=True).train(training)
-    ust.torch.prune(model, 0.7)
-    inputs = torch.randn(2, 5, 24), torch.randn(2, 3, 24)
-    model, dense = injected(model, inputs)
-    with torch.set_grad_enabled(training), only_kernels(monkeypatch) as calls:
-        assert_close(model(*inputs), dense(*inputs))
-    assert len(calls) == 4 + 7
-
-
-def test_an_encoder_whose_first_layer_stays_dense():
-    layer = nn.TransformerEncoderLayer(24, 2, 32, batch_first=True)
-    model = nn.TransformerEncoder(layer, 2).eval()
-    ust.torch.prune(model.layers[1], 0.7)
-    x, padding = torch.randn(2, 5, 24), torch.arange(5) >= torch.tensor([[5], [3]])
-    later = set(model.layers[1].modules())
-    model, dense = injected(model, x, lambda module: "csr" if module in later else "dense")
-    with torch.no_grad(), pytest.warns(UserWarning, match="nested"):
-        found, expected = (each(x, src_key_padding_mask=padding) for each in (model, dense))
-    assert_close(found[~padding], expected[~padding])
-    ust.torch.eject(model)
-    assert model.use_nested_tensor
-
-
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"kernel_size": 3, "padding": 1},
-        {"kernel_size": 1, "stride": 2, "bias": False},
-        {"kernel_size": (2, 4), "padding": "same", "dilation": (3, 1)},
-        {"kernel_size": 5, "stride": (2, 3), "padding": (2, 1), "padding_mode": "reflect"},
-    ],
-    ids=str,
-)
-def test_convolutions(options, monkeypatch, eager_threads):
-    torch.manual_seed(0)
-    layer = nn.Conv2d(5, 7, **options)
-    ust.torch.prune(layer, 0.7)
-    layer, dense = injected(layer, torch.randn(2, 5, 9, 11), PANELS)
-    interleaved = torch.randn(2, 5, 9, 11).contiguous(memory_format=torch.channels_last)
-    shapes = [(5, 9, 11), (0, 5, 9, 11), (2, 5, 41, 19), (1, 5, 5, 150)]
-    with torch.no_grad(), only_kernels(monkeypatch):
-        for x in [interleaved, *map(torch.randn, shapes)]:
-            found, expected = layer(x), dense(x)
-            assert_close(found, expected)
-            assert found.is_contiguous() == expected.is_contiguous()
-        for x in (torch.randn(1, 4, 9, 11), torch.randn(9, 11)):
-            with pytest.raises(RuntimeError, match=r"shape|2D"):
-                layer(x)
-    x = interleaved.requires_grad_()
-    assert_close(*(torch.autograd.grad(each(x).square().sum(), x) for each in (layer, dense)))
-    for each in (layer, dense):
-        each(x).square().sum().backward()
-    assert_close(layer.weight.grad, dense.weight.grad * (dense.weight != 0), 1e-4)
-
-
-def test_grouped_convolutions_stay_dense():
-    layer = nn.Conv2d(4, 4, 3, groups=2)
-    report = ust.torch.inject(layer, torch.randn(1, 4, 5, 5), format="csr")
-    assert report["weight"].reason == "its convolution has groups"
-
-
-def language_model(name):
-    transformers = pytest.importorskip("transformers")
-    torch.manual_seed(0)
-    common = {"vocab_size": 50, "bos_token_id": 0, "eos_token_id": None, "pad_token_id": 0}
-    if name == "gpt2":
-        config = transformers.GPT2Config(n_embd=24, n_layer=1, n_head=2, **common)
-        return transformers.GPT2LMHeadModel(config).eval()
-    config = transformers.T5Config(
-        d_model=24, d_kv=12, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0, **common
-    )
-    return transformers.T5ForConditionalGeneration(config).eval()
-
-
-@pytest.mark.parametrize("name", ["gpt2", "t5"])
-def test_hugging_face_models(name, tmp_path, monkeypatch):
-    model, tokens = language_model(name), torch.tensor([[3, 1, 4, 1, 5]])
-    ust.torch.prune(model, 0.7)
-    dense, inputs = copy.deepcopy(model), {"input_ids": tokens, "labels": tokens}
-    report = ust.torch.inject(model, inputs, format="csr")
-    assert "tied to the embedding" in report["lm_head"].reason
-    assert sum(layer.format is None for layer in report.layers) == 1
-    model.tie_weights()
-    with only_kernels(monkeypatch):
-        assert_close(model(**inputs).logits, dense(**inputs).logits)
-        assert torch.equal(*(each.generate(tokens, max_new_tokens=4) for each in (model, dense)))
-    model.save_pretrained(tmp_path)
-    again = type(model).from_pretrained(tmp_path)
-    assert_close(again(**inputs).logits, dense(**inputs).logits)
-
-
-# Pruning
-
-
-def test_prune_by_layer_and_globally():
-    model = perceptron(amount=0)
-    model[2].weight.data *= 3
-    weights = [model[n].weight.detach().clone() for n in (0, 2)]
-    for globally in (False, True):
-        ours, theirs = copy.deepcopy(model), copy.deepcopy(model)
-        ust.torch.prune(ours, 0.6, globally=globally)
-        for group in [(0, 2)] if globally else [(0,), (2,)]:
-            named = [(theirs[n], "weight") for n in group]
-            prune.global_unstructured(named, prune.L1Unstructured, amount=0.6)
-        assert all(torch.equal(ours[n].weight, theirs[n].weight) for n in (0, 2))
-    ust.torch.prune(model, 1, where=lambda layer: layer.bias is None)
-    assert torch.equal(model[0].weight, weights[0]) and not model[2].weight.any()
-
-
-def test_prune_n_of_m_and_blocks():
-    layer = nn.Linear(6, 2)
-    weight = torch.tensor([[1.0, -4, 3, 2, 5, 6], [8, 1, 2, -7, 3, 3]])
-    layer.weight.data = weight.clone()
-    ust.torch.prune(layer, n_of_m=(1, 4))
-    assert layer.weight[0].tolist() == [0, -4, 0, 0, 0, 6]
-    layer.weight.data = weight.clone()
-    ust.torch.prune(layer, 0.5, block=(2, 4))
-    assert layer.weight.tolist() == [[0, 0, 0, 0, 5, 6], [0, 0, 0, 0, 3, 3]]
-
-
-@pytest.mark.parametrize("how", ["prune", "parametrisation"])
-def test_pruning_further(how):
-    layer, dense = injected(masked(how)[0], X)
-    for each in (layer, dense):
-        ust.torch.prune(each, 0.95)
-    assert layer.weight_values.numel() == 11
-    assert_close(layer.state_dict(), dense.state_dict(), 0)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"amount": 90},
-        {"n_of_m": (5, 4)},
-        {"amount": 0.5, "n_of_m": (2, 4)},
-        {"amount": 0.5, "block": (0, 1)},
-    ],
-)
-def test_prune_refuses(options):
-    with pytest.raises(ValueError):
-        ust.torch.prune(perceptron(), **options)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize, prune
 
 import ust.torch
 from ust.codegen.cuda import lifetimes
@@ -29,6 +30,28 @@ def assorted(seed):
     tied.weight = first.weight
     rest = nn.Unflatten(1, (2, 3, 4)), nn.Conv2d(2, 4, 2), nn.BatchNorm2d(4), nn.Flatten()
     return nn.Sequential(first, tied, *rest, nn.Linear(24, 6), nn.Linear(6, 2)).eval()
+
+
+class Masking(nn.Module):
+    def __init__(self, mask):
+        super().__init__()
+        self.register_buffer("mask", mask)
+
+    def forward(self, weight):
+        return weight * self.mask
+
+
+def masked(how, seed=0):
+    torch.manual_seed(seed)
+    layer = nn.Linear(24, 9)
+    mask = torch.rand(9, 24) < 0.2
+    layer.weight.data[tuple(mask.nonzero()[0])] = 0  # an entry all the same
+    if how == "prune":
+        prune.custom_from_mask(layer, "weight", mask)
+        layer.weight = layer.weight.detach()
+    else:
+        parametrize.register_parametrization(layer, "weight", Masking(mask))
+    return layer, mask
 
 
 def injected(model, inputs, format="csr"):

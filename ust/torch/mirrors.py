@@ -50,10 +50,8 @@ class Memory:
     def refresh(self) -> None:
         """Values are compared, since fused optimisers and `.data` leave no other sign."""
         layout, bits = self._seen
-        is_current = layout is self.weight.layout and (
-            bits.is_meta or bits.equal(_bits(self.stored))
-        )
-        if not is_current:
+        has_same_values = bits.is_meta or bits.equal(_bits(self.stored))
+        if not has_same_values or layout is not self.weight.layout:
             self.dense.copy_(self._contents())
             self._note_values()
 
