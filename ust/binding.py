@@ -22,7 +22,6 @@ from .gradients import wanted
 from .interop import Library, View, library_of
 from .interop.numpy_arrays import NUMPY
 from .interop.passing import Passing, inspected, passing_view
-from .interop.threads import follow_torch
 from .interop.transfers import common_device
 from .products import Options, Product
 
@@ -145,7 +144,6 @@ def _bound_for(view: View, key: Hashable, call: _Call, plan: Planned | None) -> 
     """The program that is quickest to get, and whether it is the one to keep."""
     if plan is not None or view.storage.device is not None or call[-1].backend == "cusparse":
         return bind(view, *call, plan), True
-    follow_torch(library_of(call[1]))
     storage, strategy = view.storage, None
     if found := portable_for(view, key, partial(_portable, view, *call)):
         program, strategy = found
@@ -208,7 +206,8 @@ def _portable(
     passing: bool,
 ) -> tuple[Bound, Strategy] | None:
     product, library = _product(view, stand_in, on_left, dense, out, options)
-    found = portable.planned(product.problem, ["A", *product.inputs], passing)
+    with library.working():
+        found = portable.planned(product.problem, ["A", *product.inputs], passing)
     return found and (_finished(found.run, product, library, []), found.strategy)
 
 
@@ -238,12 +237,12 @@ def _bind(
     elif forced == "cusparse":
         raise ValueError('backend="cusparse" needs operands on a GPU')
     else:
-        follow_torch(library)
         strategy = settled or choose(problem, host(), strategy)
         program = CpuProgram(problem, strategy, [*first_inputs, *product.inputs])
         for step in program.steps:
             _log.debug("planned %s", step)
-        run = program.compile()
+        with library.working():
+            run = program.compile()
     return _finished(run, product, library, [] if first_inputs else _reaches(storage))
 
 

@@ -24,7 +24,6 @@ from . import calls, functions
 from .creation import asarray
 from .gradients import wanted
 from .interop import View
-from .interop.threads import follow_torch
 from .interop.transfers import common_device
 from .structure import Numbers, moving, reshape
 from .tensor import Tensor
@@ -101,7 +100,6 @@ def _spliced(
         return None
     views = [_in(each, layout) for each in tensors]
     parts, library = [view.storage for view in views], views[0].library
-    follow_torch(library)
     with library.working():
         if layout not in SEGMENTED:
             result: Storage | None = _chained(parts, starts, shape, dtype)

@@ -37,7 +37,6 @@ from . import calls
 from .gradients import wanted
 from .interop import View
 from .interop.numpy_arrays import NUMPY
-from .interop.threads import follow_torch
 from .structure import moving
 from .tensor import Tensor
 
@@ -112,8 +111,9 @@ def take(x: Tensor, coordinates: Array, axis: int) -> Any:
     own = x._view.storage
     extent, count, is_root = own.shape[axis], len(coordinates), axis == root_axis(x)
     if is_root and not wanted(x):
-        follow_torch(x._view.library)
-        if (taken := segments.selected(own, coordinates)) is not None:
+        with x._view.library.working():
+            taken = segments.selected(own, coordinates)
+        if taken is not None:
             return Tensor(View.of(taken, x._view.library, owned=True))
     if not is_root and extent <= max(4 * (own.val.size + count), _SMALL_TABLE):
         places = np.arange(count, dtype=_index_type(count))

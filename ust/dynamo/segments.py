@@ -11,7 +11,7 @@ from torch.fx import Node
 from ust.planner.pipelines.chain import Link, chained
 from ust.planner.threads import get_num_threads
 
-from ..interop.threads import follow_torch
+from ..interop.threads import TorchThreads
 from . import search
 from .regions import Region
 from .translation import Translation, memory_of
@@ -69,8 +69,8 @@ class Segment:
     def native_call(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         if (bound := self._bound) is None or bound[0] != get_num_threads():
             links = self.links  # the search runs on operands of its own
-            follow_torch()
-            run = chained(links, self._memories, self._temporaries)
+            with TorchThreads():
+                run = chained(links, self._memories, self._temporaries)
             bound = self._bound = get_num_threads(), run
         tensors = list(inputs)
         for n, expected in self._checked:

@@ -26,7 +26,6 @@ from ust.planner.pipelines.pipeline import Pipeline
 from .. import tensor
 from ..interop import Library, View, is_sparse, leading, library_of, view_of
 from ..interop.numpy_arrays import NUMPY
-from ..interop.threads import follow_torch
 from . import evaluate
 from .computing import in_slots
 from .programs import Programs
@@ -187,9 +186,9 @@ class _Native:
         return Pipeline(self.fusions, storages, self.results, target, patterns)
 
     def _bind(self, held: list[Any], library: Library) -> _Bound:
-        follow_torch(library)
         with library.working():
             pipeline = self.pipeline(held, library, None)
+            launch, nbytes = pipeline.compile(library.device), pipeline.working_bytes
         allocators, wraps = [], list[Any]()
         for name in self.results:
             storage = pipeline.storages[name]
@@ -201,7 +200,6 @@ class _Native:
             allocators.append(allocate)
             place = list(self.reads).index(self.patterns[name]) if sparse else 0
             wraps.append(partial(_sparse_result, library, storage, place) if sparse else None)
-        launch, nbytes = pipeline.compile(library.device), pipeline.working_bytes
 
         def on_cpu(*memories: Any) -> Any:
             alarm = np.zeros(1, np.uint8)

@@ -19,7 +19,6 @@ from ust.planner.kept import Kept
 from .. import tensor
 from ..gpu_products import is_deterministic
 from ..interop import Library, View
-from ..interop.threads import follow_torch
 from .operands import Held, Operands
 from .runners import runner_for
 
@@ -63,12 +62,12 @@ class Routine:
 
     def __call__(self, held: dict[str, Held]) -> Any:
         """The result as users get it."""
-        result = self.run(held)
-        return tensor.Tensor(result) if isinstance(result, View) else self.library.adopt(result)
+        with self.library.working():
+            result = self.run(held)
+            return tensor.Tensor(result) if isinstance(result, View) else self.library.adopt(result)
 
     def run(self, operands: dict[str, Held]) -> Held:
         """It takes the dictionary for its own."""
-        follow_torch(self.library)
         held = operands | self._constants if self.fills_gaps or self._constants else operands
         for run, name, spent in self._course:
             held[name] = run(held)

@@ -10,7 +10,6 @@ from ust.formats.dtypes import Array, DType
 
 class Library(Protocol):
     device: Device
-    has_threads: bool  # that kernels should run on
     row_major: bool  # whether users expect every result in C order
 
     def native(self, value: Any) -> Any:
@@ -46,7 +45,7 @@ class Library(Protocol):
         """On a GPU, the library's current stream, as one of CuPy's."""
 
     def working(self) -> AbstractContextManager[object]:
-        """Inside, CuPy's own calls go to this library's device and stream."""
+        """Inside, work goes to this library's threads, or to its device and stream."""
 
     def on(self, device: Device) -> "Library":
         """The library that a tensor of this one belongs to after it has moved."""

@@ -22,7 +22,7 @@ _ANYWHERE = nullcontext()
 
 class NumPy:
     device: Device = None
-    has_threads = row_major = False
+    row_major = False
 
     def native(self, value: Any) -> Array:
         if type(value) is not np.ndarray:

@@ -19,7 +19,6 @@ from ust.planner.portable import kind_of, rounded_up
 
 from . import view_of
 from .library import Library
-from .threads import follow_torch
 from .view import View, always
 
 # All that a kernel needs to know of some arrays; how many entries they have; and their memories.
@@ -84,11 +83,11 @@ def passing_view(array: Any, found: Inspected | None = None) -> View:
 
 def _survey(array: Any, memories: Sequence[Any]) -> Callable[[int, Sequence[Any]], int] | None:
     view = view_of(array)
-    follow_torch(view.library)
     for each, given in zip(view.storage.arrays, memories):
         if each.ndim != 1 or each.dtype != getattr(given, "dtype", each.dtype):  # swapped bytes
             return None
-    return survey_for(view.storage)
+    with view.library.working():
+        return survey_for(view.storage)
 
 
 def _read_compressed(matrix: Any) -> _Reading:

@@ -11,19 +11,25 @@ from pathlib import Path
 
 from ust.codegen.cpu import launch
 
-from .library import Library
-
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
 _settled = False
 
 
-def follow_torch(library: Library | None = None) -> None:
-    """For the programs that are prepared next, whose operands are this library's or torch's."""
+class TorchThreads:
+    """Programs that are prepared inside run on torch's threads, if it is loaded."""
+
+    def __enter__(self) -> None:
+        if not _settled and hasattr(sys.modules.get("torch"), "Tensor"):
+            _settle()
+        self._token = launch.on_host_threads.set(True)
+
+    def __exit__(self, *error: object) -> None:
+        launch.on_host_threads.reset(self._token)
+
+
+def _settle() -> None:
     global _settled
-    launch.on_host_threads.set(library is None or library.has_threads)
-    if _settled or not hasattr(sys.modules.get("torch"), "Tensor"):
-        return
     _settled = True
     if not _was_forked():
         from .torch_dense import parallel_for

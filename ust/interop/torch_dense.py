@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from ust.formats.dtypes import Array, DType, is_bfloat16, value_type
 
 from . import cupy_arrays
 from .library import Library
+from .threads import TorchThreads
 
 
 @cache
@@ -92,7 +93,7 @@ class _Memory:
 
 class Torch:
     device: Device = None
-    has_threads = row_major = True
+    row_major = True
 
     def native(self, value: torch.Tensor) -> torch.Tensor:
         check_gradient(value)
@@ -145,7 +146,7 @@ class Torch:
         return None
 
     def working(self) -> AbstractContextManager[object]:
-        return nullcontext()
+        return TorchThreads()
 
     def on(self, device: Device) -> Library:
         if device is None or torch.cuda.is_available():

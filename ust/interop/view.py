@@ -18,7 +18,6 @@ from ust.planner.problem import NO_HINTS, Hints
 
 from .library import Library
 from .pattern import Order, Pattern
-from .threads import follow_torch
 
 
 def _nothing() -> None:
@@ -104,7 +103,6 @@ class View:
 
     def derive(self, compute: Callable[[Storage], Storage]) -> View:
         """A view of new arrays computed from these, on their library's threads or stream."""
-        follow_torch(self.library)
         with self.library.working():
             return View.of(compute(self.storage), self.library, owned=True)
 

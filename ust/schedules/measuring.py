@@ -19,7 +19,7 @@ from ust.formats.storage import Storage
 from ust.planner import memory
 
 from .. import operations, timing
-from ..interop.threads import follow_torch
+from ..interop.threads import TorchThreads
 from . import registry
 from .checking import accepted, check, legal
 from .estimates import estimate, least_work, operand_bytes
@@ -150,8 +150,8 @@ def _time_nests(document: Document, operands: Mapping[str, Any] | None) -> float
     known = {each.name for entry in document.entries for each in entry.nest.operands}
     if unknown := (operands or {}).keys() - known:
         raise ValueError(f"the schedule's operands are {sorted(known)}, not {min(unknown)!r}")
-    follow_torch()
-    calls = [_bound(group, operands or {}) for group in document.groups if group.entries]
+    with TorchThreads():
+        calls = [_bound(group, operands or {}) for group in document.groups if group.entries]
     if operands is None:
         return sum(_median(call, _SHORT_TURNS, _SHORT_TURN, _SHORT_TURN) for call in calls)
     return sum(_median(call, _FULL_TURNS) for call in calls)

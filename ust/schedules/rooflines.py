@@ -15,7 +15,7 @@ from ust.formats.dtypes import FLOAT32
 from ust.planner import memory
 from ust.planner.threads import get_num_threads
 
-from ..interop.threads import follow_torch
+from ..interop.threads import TorchThreads
 from ..timing import take_turn
 
 _SOURCE, _TOTALS = Buffer("source", FLOAT32), Buffer("totals", FLOAT32, writable=True)
@@ -62,8 +62,8 @@ def _rate(nbytes: int, threads: int) -> float:
     }
     scalars = {"rounds": rounds, "share": share}
     stage = Stage(_kernel(bool(nbytes)), buffers, scalars, threads, threads)
-    follow_torch()
-    turn = partial(take_turn, launch.prepare([stage], (), brief=False), 0.002, 0.002)
+    with TorchThreads():
+        turn = partial(take_turn, launch.prepare([stage], (), brief=False), 0.002, 0.002)
     done = threads * rounds * (share * FLOAT32.itemsize if nbytes else 2 * width)
     return done / min(turn() for _ in range(_TURNS))
 

@@ -8,7 +8,6 @@ from ust.superopt.search import Progress, Settings
 from ust.superopt.symbols import Symbols
 
 from .. import trials
-from ..interop.threads import follow_torch
 from .candidates import Candidates, Choice
 from .execution import Executable
 from .problems import Problem
@@ -26,7 +25,6 @@ def tune(
     """There is no executable if the planner or the unfused function is to run."""
     if not problem.searched:
         return None, Report.of_planner(problem.formulas)
-    follow_torch()
     with trials.progress_bar("Superoptimizing") as progress:
         try:
             candidates = Candidates(problem, settings, progress)

@@ -18,7 +18,7 @@ from ust.planner.pipelines.convolutions import Geometry, over_patches
 from ust.planner.pipelines.layers import INPUT, OUTPUT, TOKEN
 
 from ..evaluation import evaluate
-from ..interop.threads import follow_torch
+from ..interop.threads import TorchThreads
 from ..products import as_dtype
 from .layouts import Layout
 from .repetition import repeater
@@ -50,8 +50,9 @@ def linear(
         shape = *x.shape[:-1], rows
         if not x.is_cpu or len(layout.slots.parts) > 1 or not x.numel():
             return _by_matmul(layout, x, values, bias, transposed).view(shape)
-        planned = _over_tokens(layout, x, values, bias, transposed, by_feature)
-        bound = _remember(layout, key, (shape, planned.bind(x.numel() // columns)))
+        with TorchThreads():
+            planned = _over_tokens(layout, x, values, bias, transposed, by_feature)
+            bound = _remember(layout, key, (shape, planned.bind(x.numel() // columns)))
     if not (by_feature or x.is_contiguous()):
         x, may_repeat = x.contiguous(), False
     values, out = values.contiguous(), x.new_empty(bound[0])
@@ -97,7 +98,8 @@ def conv2d(
         _check(layout, shape[1:2], x, values, bias, *layout.shape[:2])
         if not x.is_cpu or len(layout.slots.parts) > 1:
             return by_patches(layout, x, window, lambda at: linear(layout, at, values, bias, False))
-        bound = _remember(layout, key, _over_patches(layout, x, values, bias, window))
+        with TorchThreads():
+            bound = _remember(layout, key, _over_patches(layout, x, values, bias, window))
     x, values, out = x.contiguous(), values.contiguous(), x.new_empty((shape[0], *bound[0]))
     address = 0 if bias is None else (bias := bias.contiguous()).data_ptr()
     for n in range(shape[0]):
@@ -185,7 +187,6 @@ def _over_tokens(
     transposed: bool,
     by_feature: bool,
 ) -> layers.OverTokens:
-    follow_torch()  # a layer that is planned already still prepares a program for each size
     key = x.dtype, values.dtype, None if bias is None else bias.dtype, transposed, by_feature
     if (found := layout.planned.get(key)) is None:
         layer = _layer(layout, x, values, bias, transposed)
@@ -200,7 +201,6 @@ def _layer(
     bias: torch.Tensor | None,
     transposed: bool,
 ) -> layers.Layer:
-    follow_torch()
     weight, hints = layout.described(as_dtype(values.dtype), transposed)
     bias_type = None if bias is None else as_dtype(bias.dtype)
     return layers.Layer(weight, hints, as_dtype(x.dtype), bias_type)
