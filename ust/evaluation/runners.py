@@ -133,7 +133,8 @@ class _Append(Runner[steps.Append]):
 
     def explain(self, held: Named, target: Target) -> Explanation:
         storages = {name: storage_of(held[name]) for name in self.reads}
-        return [str(self.step)], self._bind(storages, isinstance(target, Cpu)).kernels
+        appender = self._bind(storages, isinstance(target, Cpu))
+        return [str(appender.step)], appender.kernels
 
 
 _RUNNERS: dict[type, type[Runner[Any]]] = {
