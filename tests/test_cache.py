@@ -12,6 +12,7 @@ from support import assert_same, random_values
 import ust
 from ust.codegen import cache
 from ust.codegen.cpu import launch
+from ust.planner import kept
 
 PRODUCT = """
     import numpy as np, ust
@@ -29,6 +30,7 @@ def folder(tmp_path, monkeypatch):
 
 def compiles():
     """How many kernels a product compiles when there are none in memory."""
+    kept.forget()
     launch.forget()
     before = ust.cache.info().compiled
     assert (ust.asarray(sp.eye_array(3, format="csr")) @ np.arange(3.0)).tolist() == [0, 1, 2]
