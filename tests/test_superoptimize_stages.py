@@ -119,3 +119,28 @@ def test_stages_past_the_budget_are_the_planners(short_stages):
     fast = ust.superoptimize(layers, budget=1e-3)
     close(fast(X, weights), layers(X, weights, np))
     assert fast.report.after == "the planner alone"
+
+
+@pytest.mark.parametrize("depth", range(43, 49))
+def test_a_second_trace_has_no_cuts_from_the_first(depth, unsearched):
+    def relaxed(A, x):
+        for _ in range(depth):
+            x = x + 1
+        return ust.matmul(A, x, semiring="min_plus") * 3
+
+    A, x = dense(6, 6), dense(6)
+    for _ in range(2):
+        trace = stages.StagedTrace([A, x])
+        inputs = trace.inputs(trace.stages([relaxed(*trace.arguments)]))
+        assert inputs.keys() >= {"A", "B"}
+
+
+def test_a_deep_function_of_entries_leaves_them_sparse():
+    def deep(value):
+        for _ in range(150):
+            value = value + 1
+        return value
+
+    trace = stages.StagedTrace([sparse(40, 40), dense(40)])
+    ust.matmul(*trace.arguments, prolog={"a": deep})
+    assert len(trace.operands) == 2

@@ -18,14 +18,22 @@ def mapped(x: Symbol, function: Callable[..., Any], coordinates: bool = False) -
 
 def called(function: Callable[..., Any], *arguments: Symbol) -> Symbol:
     """`function` at points where all of its arguments are present. It has the first one's shape."""
-    first = arguments[0]
-    returned = function(*(each.as_dense() for each in arguments))
-    if returned is None or isinstance(returned, tuple):
-        raise TypeError(f"{_name(function)} must return one value, not {type(returned).__name__}")
-    like, result = broadcast(first, first.trace.lift(returned))
+    first, trace = arguments[0], arguments[0].trace
+    outer, trace.within_entries = trace.within_entries, True
+    try:
+        like, result = broadcast(first, trace.lift(_returned(function, arguments)))
+    finally:
+        trace.within_entries = outer
     if like.shape != first.shape:
         raise ValueError(f"{_name(function)} turns shape {first.shape} into {result.shape}")
     return result.as_dense(first.shape)
+
+
+def _returned(function: Callable[..., Any], arguments: Sequence[Symbol]) -> Any:
+    returned = function(*(each.as_dense() for each in arguments))
+    if returned is None or isinstance(returned, tuple):
+        raise TypeError(f"{_name(function)} must return one value, not {type(returned).__name__}")
+    return returned
 
 
 def spanning(result: Symbol, arguments: Sequence[Symbol]) -> Symbol:

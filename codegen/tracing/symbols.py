@@ -179,6 +179,7 @@ class Trace:
         self.sparse: frozenset[str] = frozenset()
         self.prunes = False  # whether a mask was meant to drop entries
         self.reads = 0  # how often the expression has depended on the value of an immediate
+        self.within_entries = False  # whether symbols now stand for entries, and not for arrays
 
     @property
     def context(self) -> Hashable:

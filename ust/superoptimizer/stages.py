@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ust.codegen.expression import ORIGIN, Access, Expression, Reduce, accesses, transform
+from ust.codegen.expression import Access, Expression, Reduce, accesses, transform
 from ust.codegen.tracing.symbols import Description, Symbol, Trace
 from ust.planner.formulas.formula import Formula
 
@@ -48,12 +48,12 @@ class StagedTrace(Trace):
         self._ended = 0
 
     def lift(self, value: Any) -> Symbol:
-        """Every operation does this to its operands."""
+        """Every operation does this to its operands. Entries are no array that could be stored."""
         symbol = super().lift(value)
-        if not symbol.expression.children:
+        if self.within_entries or not symbol.expression.children:
             return symbol
         key = symbol.signature
-        if key not in self._cuts and self._is_due(symbol) and self._is_array(symbol):
+        if key not in self._cuts and self._is_due(symbol):
             self._cuts[key] = self._cut(symbol)
         return self._cuts.get(key, symbol)
 
@@ -83,11 +83,6 @@ class StagedTrace(Trace):
         if symbol.sparse or math.prod(symbol.shape) > self._largest:
             return size.load >= _RELUCTANCE
         return size.load >= 1 or (first_use < self._ended and bool(size.reductions))
-
-    def _is_array(self, symbol: Symbol) -> bool:
-        """A semiring's functions also get the sides of a reducer, and broadcast factors."""
-        spans = all(x != ORIGIN or n == 1 for x, n in zip(symbol.indices, symbol.shape))
-        return spans and all(name in self.operands for name in _names(symbol.expression))
 
     def _cut(self, symbol: Symbol) -> Symbol:
         number, formula = self._placed(replace(symbol, format=None))
