@@ -275,11 +275,12 @@ def test_a_view_follows_scipy(name, change):
     assert_means(tensor.T, dense.T)
 
 
-def test_a_view_follows_a_reshaped_array():
+@pytest.mark.parametrize("format", [None, "coo", "csr"])
+def test_a_view_follows_a_reshaped_array(format):
     source = np.arange(12.0)
     view = ust.asarray(source)
     source.resize((3, 4), refcheck=False)
-    assert_means(view, source)
+    assert_means(view.convert(format) if format else view, source)
 
 
 TORCH_CHANGES = {

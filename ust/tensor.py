@@ -207,7 +207,7 @@ class Tensor(Algebra):
 
     def convert(self, format: TensorFormat | str, dtype: Any = None) -> Tensor:
         """A copy in another format, sorted and with duplicates added up."""
-        target = as_format(format, len(self._view.storage.shape))
+        target = as_format(format, self.ndim)
         if len(target.parts) > 1:
             return import_module("ust.sums").split(self, target, dtype)
         dtype = self.dtype if dtype is None else as_dtype(dtype)
