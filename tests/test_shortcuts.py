@@ -7,8 +7,9 @@ import torch
 from support import assert_same, pick, random_values
 
 import ust
+from ust import binding
 from ust.interop import view_of
-from ust.interop.passing import passing_view
+from ust.interop.passing import inspected, passing_view
 from ust.planner import cpu_program
 
 
@@ -135,6 +136,16 @@ def test_torch_matrices_and_operands_of_a_familiar_size():
     leaf = x[:4].clone().requires_grad_()
     ust.matmul(matrix, leaf).sum().imag.backward()
     assert leaf.grad.tolist() == dense.imag.sum(0).tolist()
+
+
+def test_programs_for_passing_matrices_do_not_pile_up(fresh_programs, monkeypatch):
+    monkeypatch.setattr(binding, "_MOST_PROGRAMS", 3)
+    matrix = sp.eye_array(4, format="csr")
+    for step in range(2, 9):
+        x = np.arange(4.0 * step)[::step]
+        assert_same(ust.matmul(matrix, x), x)
+    verdict, _ = inspected(matrix)
+    assert 0 < len(verdict.programs) <= 3
 
 
 @pytest.mark.parametrize("mode", ["guarded", "interpreted", "eager_threads"])

@@ -149,7 +149,9 @@ def _bound_for(view: View, key: Hashable, call: _Call, plan: Planned | None) -> 
         program, strategy = found
         on_left, dense, out, options = call
         if isinstance(view, Passing) and view.verdict and out is None and options == products.PLAIN:
-            view.verdict.programs[on_left, library_of(dense).layout(dense)] = program
+            if len(programs := view.verdict.programs) >= _MOST_PROGRAMS:
+                programs.clear()
+            programs[on_left, library_of(dense).layout(dense)] = program
         if is_first_use(view, key):
             return _holding(program, storage.arrays, storage, call), False
     if not view.sealed:
