@@ -121,7 +121,8 @@ class _Append(Runner[steps.Append]):
                 arrays += each.storage.arrays
             else:
                 arrays.append(each)
-        key = tuple([(array.dtype, array.strides) for array in arrays])
+        layouts = [(array.dtype, array.strides) for array in arrays]
+        key = *layouts, *[each.inside for each in storages.values()]
         if (appender := self.programs.get(key, ())) is None:
             described = {name: storage_of(held[name]) for name in self.reads}
             appender = self._bind(described, self.library.device is None)
