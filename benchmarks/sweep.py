@@ -10,6 +10,7 @@ import re
 import statistics
 import tracemalloc
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
@@ -151,7 +152,8 @@ def measured(calls: dict[str, Call], seconds: float) -> Measured:
     operations.check_equal(calls["ust"](), calls["peer"]())
     with mock.patch.object(recycling, "_MOST_IDLE", 0):  # its blocks would not be traced
         tracemalloc.start()
-        calls["ust"]()
+        with ThreadPoolExecutor(1) as fresh:  # a thread that has kept no scratch memory
+            fresh.submit(calls["ust"]).result()
         _, nbytes = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     turns = {name: partial(take_turn, call, seconds, seconds) for name, call in calls.items()}
