@@ -183,3 +183,15 @@ def test_calls_that_look_alike_keep_their_own_meaning():
 def test_what_is_no_array_is_named(call):
     with pytest.raises(TypeError, match=r"expected an array or a number, not (None|str)"):
         call(ust.asarray(np.eye(2), "csr"))
+
+
+@pytest.mark.parametrize("format", ["coo", "(i, j) -> (j: compressed(nonunique), i: singleton)"])
+def test_slices_of_a_long_list(format):
+    dense = random_values(np.random.default_rng(5), (300, 310), "f8", 0.6)
+    dense[17] = dense[:, 17] = 0
+    tensor = ust.asarray(dense, format)
+    assert tensor.nse > 2**15
+    items = [0, 17, -1, slice(5, 90, 7), slice(250, 3, -2), slice(9, 9), slice(None)]
+    for item in items:
+        for key in ((item, slice(2, None)), (slice(None), item)):
+            assert_same(tensor[key].to_numpy(), dense[key])

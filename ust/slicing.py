@@ -16,12 +16,17 @@ from ust.formats.axes import Dimension, standard_dimensions
 from ust.formats.dtypes import INT64, DType
 from ust.formats.format import TensorFormat, build
 from ust.formats.storage import Storage
+from ust.formats.validation import whole_root
 from ust.planner import recycling
+from ust.planner.balance import root_positions
 from ust.planner.formulas.formula import Formula, Placement
 
 from . import calls, selection
+from .interop import View
 from .structure import Numbers, moving
 from .tensor import Tensor
+
+_LONG_LIST = 2**15  # entries, beyond which finding a run takes less time than a pass over all
 
 
 def window(x: Tensor, along: Sequence[Any]) -> Any:
@@ -43,9 +48,26 @@ def window(x: Tensor, along: Sequence[Any]) -> Any:
             along[root] = range(len(item))
         if is_last:
             return x
+    if root is None and x._view.storage.val.size > _LONG_LIST:
+        x = _around(x, along)
     own = x._view.storage
     formula, numbers = _windowing(tuple(along), own.shape, own.val.dtype)
     return calls.evaluate(formula, {"A": x, **numbers})
+
+
+def _around(x: Tensor, along: Sequence[Any]) -> Tensor:
+    """Of a sorted list of coordinates, the run that has all the wanted ones of its first axis."""
+    view, own, format = x._view, x._view.storage, x._view.storage.format
+    if not (_cuts(x) and format.is_flat and own.device is None):
+        return x
+    item = along[format.dimensions.index(format.axes[0])]  # type: ignore[arg-type]
+    if not (wanted := range(item, item + 1) if isinstance(item, int) else item):
+        return x
+    first, last = sorted((wanted[0], wanted[-1]))
+    run = slice(*root_positions(own, [first, last + 1]).tolist())
+    root, *rest = (level["crd"][run] for level in own.indices)
+    indices = whole_root(root), *({"crd": column} for column in rest)
+    return Tensor(View.of(Storage(format, own.shape, indices, own.val[run]), view.library))
 
 
 def _cuts(x: Tensor) -> bool:
