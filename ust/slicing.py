@@ -60,7 +60,7 @@ def _around(x: Tensor, along: Sequence[Any]) -> Tensor:
     view, own, format = x._view, x._view.storage, x._view.storage.format
     if not (_cuts(x) and format.is_flat and own.device is None):
         return x
-    item = along[format.dimensions.index(format.axes[0])]  # type: ignore[arg-type]
+    item = along[format.dimensions.index(format.axes[0])]
     if not (wanted := range(item, item + 1) if isinstance(item, int) else item):
         return x
     first, last = sorted((wanted[0], wanted[-1]))
