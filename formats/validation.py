@@ -45,6 +45,12 @@ def whole_root(coordinates: Array) -> dict[str, Array]:
     return {"pos": module_of(coordinates).asarray(pos), "crd": coordinates}
 
 
+def list_levels(columns: Iterable[Array]) -> tuple[dict[str, Array], ...]:
+    """The arrays of a list of coordinates, as COO has them, from a column for each level."""
+    first, *rest = columns
+    return whole_root(first), *({"crd": column} for column in rest)
+
+
 def validated(
     format: TensorFormat, shape: Iterable[Any], indices: Sequence[Mapping[str, Array]], val: Array
 ) -> Storage:

@@ -10,7 +10,7 @@ from typing import Any
 from ust.formats.devices import device_of
 from ust.formats.dtypes import Array, DType
 from ust.formats.format import TensorFormat, as_format
-from ust.formats.validation import checked_shape, validated, whole_root
+from ust.formats.validation import checked_shape, list_levels, validated
 from ust.planner.conversions.coding import inspected
 
 from .gradients import paused, wanted
@@ -91,8 +91,7 @@ def from_coords(
         values=library.device, **{f"coords[{d}]": device_of(row) for d, row in enumerate(rows)}
     )
     with library.working():
-        levels = [whole_root(rows[0]), *({"crd": row} for row in rows[1:])]
-        storage = validated(as_format("coo", len(shape)), shape, levels, entries)
+        storage = validated(as_format("coo", len(shape)), shape, list_levels(rows), entries)
     view = replace(View.of(storage, library), origin=Origin(values) if wanted(values) else None)
     return Tensor(view).convert(format, dtype)
 

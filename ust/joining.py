@@ -15,7 +15,7 @@ from ust.formats.devices import module_of
 from ust.formats.dtypes import DType, narrowest_index_type
 from ust.formats.format import TensorFormat, as_format
 from ust.formats.storage import Storage
-from ust.formats.validation import checked_shape, whole_root
+from ust.formats.validation import checked_shape, list_levels
 from ust.planner.formulas.formula import Formula, Placement
 from ust.planner.recycling import empty_of
 from ust.planner.segments import SEGMENTED, abreast
@@ -137,8 +137,7 @@ def _chained(
     for each, start, (low, high) in zip(lists, starts, ends):
         for k, level in enumerate(each.indices):
             _shift(level["crd"], 0 if k else start, columns[k, low:high])
-    levels = whole_root(columns[0]), *({"crd": column} for column in columns[1:])
-    return Storage(lists[0].format.canonical, shape, levels, val)
+    return Storage(lists[0].format.canonical, shape, list_levels(columns), val)
 
 
 def _shift(source: Any, by: int, target: Any) -> None:

@@ -16,7 +16,7 @@ from ust.formats.axes import Dimension, standard_dimensions
 from ust.formats.dtypes import INT64, DType
 from ust.formats.format import TensorFormat, build
 from ust.formats.storage import Storage
-from ust.formats.validation import whole_root
+from ust.formats.validation import list_levels
 from ust.planner import recycling
 from ust.planner.balance import root_positions
 from ust.planner.formulas.formula import Formula, Placement
@@ -65,8 +65,7 @@ def _around(x: Tensor, along: Sequence[Any]) -> Tensor:
         return x
     first, last = sorted((wanted[0], wanted[-1]))
     run = slice(*root_positions(own, [first, last + 1]).tolist())
-    root, *rest = (level["crd"][run] for level in own.indices)
-    indices = whole_root(root), *({"crd": column} for column in rest)
+    indices = list_levels(level["crd"][run] for level in own.indices)
     return Tensor(View.of(Storage(format, own.shape, indices, own.val[run]), view.library))
 
 

@@ -10,7 +10,7 @@ from ust.formats.devices import module_of
 from ust.formats.dtypes import Array
 from ust.formats.format import TensorFormat
 from ust.formats.storage import Storage, level_sizes
-from ust.formats.validation import whole_root
+from ust.formats.validation import list_levels
 
 _OCCUPANCY = 0.5  # below which a block or a diagonal is left to the next part
 
@@ -52,6 +52,5 @@ def groups(listed: Storage, axes: Sequence[Axis]) -> tuple[Array, Array]:
 
 
 def _selected(listed: Storage, kept: Array) -> Storage:
-    first, *rest = (level["crd"][kept] for level in listed.indices)
-    indices = (whole_root(first), *({"crd": column} for column in rest))
+    indices = list_levels(level["crd"][kept] for level in listed.indices)
     return Storage(listed.format, listed.shape, indices, listed.val[kept])

@@ -1,7 +1,7 @@
 """A formula's steps, each with a way to run it on named tensors."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from ust.codegen.target import Cpu, Target
 from ust.formats.devices import module_of
 from ust.planner.formulas.decomposition import decompose
 from ust.planner.formulas.formula import Formula
-from ust.planner.formulas.steps import Constant, Convert, Described
+from ust.planner.formulas.steps import Constant, Convert, Described, Step
 from ust.planner.kept import Kept
 
 from .. import tensor
@@ -49,9 +49,9 @@ class Routine:
         self.steps, self.result, self.fills_gaps = decompose(
             formula, described, library.device is not None, deterministic, exact
         )
-        constants = [step for step in self.steps if isinstance(step, Constant)]
-        self._constants = {step.result: np.array(step.value, np.int64) for step in constants}
-        runners = [runner_for(x, library, deterministic) for x in self.steps if x not in constants]
+        self._constants = _constants_of(self.steps)
+        working = (step for step in self.steps if not isinstance(step, Constant))
+        runners = [runner_for(step, library, deterministic) for step in working]
         # Each tensor is let go after the last step that reads it.
         last = {name: each for each in runners for name in each.reads if name != self.result}
         self._course = [
@@ -91,10 +91,9 @@ class Routine:
         if isinstance(target, Cpu) != (library.device is None):
             on_gpu = not isinstance(target, Cpu)
             steps = decompose(self.formula, self.described, on_gpu, self.deterministic).steps
-        held: dict[str, Any] = dict(operands.held)
+        held: dict[str, Any] = operands.held | _constants_of(steps)
         for n, step in enumerate(steps, 1):
             if isinstance(step, Constant):
-                held[step.result] = np.array(step.value, np.int64)
                 lines.append(str(step))
                 continue
             runner = runner_for(step, library, self.deterministic)
@@ -103,6 +102,11 @@ class Routine:
             if n < len(steps) or isinstance(step, Convert):
                 held[runner.result] = runner.run(held)
         return lines, kernels
+
+
+def _constants_of(steps: Iterable[Step]) -> dict[str, Held]:
+    constants = (step for step in steps if isinstance(step, Constant))
+    return {step.result: np.array(step.value, np.int64) for step in constants}
 
 
 def _has_nan(result: Held) -> bool:

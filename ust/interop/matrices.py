@@ -12,7 +12,7 @@ from ust.formats.devices import device_of, module_of
 from ust.formats.dtypes import Array, accumulator_type
 from ust.formats.format import as_format
 from ust.formats.storage import Storage
-from ust.formats.validation import validated, whole_root
+from ust.formats.validation import list_levels, validated, whole_root
 from ust.planner.conversions.conversion import convert
 
 from . import library_of
@@ -35,8 +35,7 @@ def view(matrix: Any) -> View:
 
 def _levels(matrix: Any) -> tuple[str, list[dict[str, Array]]]:
     if matrix.format == "coo":
-        first, *rest, _ = _arrays(matrix)
-        return "coo", [whole_root(first), *({"crd": coordinates} for coordinates in rest)]
+        return "coo", list(list_levels(_arrays(matrix)[:-1]))
     if matrix.format == "dia":
         return "dia", [whole_root(matrix.offsets), {}]
     compressed = {"pos": matrix.indptr, "crd": matrix.indices}
